@@ -1,0 +1,391 @@
+"""DQN (Mnih et al. 2015), with dueling heads, n-step returns, double Q and priorities as flags.
+
+    python dqn_atari.py --env-id PongNoFrameskip-v4
+    python dqn_atari.py --env-id PongNoFrameskip-v4 --preset laptop
+
+The recipe, the metrics and the results are in docs/dqn.md.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Any, Literal
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import struct
+
+import frugalrl
+from frugalrl import Count, Envs, Fraction, NonNegative, Positive, Run, Step, UsageError, Whole
+from replay import Batch, Replay
+
+
+@dataclass(frozen=True, kw_only=True)
+class Args(frugalrl.RunArgs):
+    """Train DQN. All steps are agent steps, summed over the environments."""
+
+    env_id: str = "BreakoutNoFrameskip-v4"
+    """the environment: an Atari id, a Gymnasium id, or module:id for your own"""
+    total_timesteps: Count = 10_000_000
+    """steps to train for"""
+    num_envs: Count = 8
+    """environments that step together"""
+    episodic_life: bool = True
+    """on Atari, learn as if a lost life ended the episode"""
+    clip_rewards: Literal["atari", "always", "never"] = "atari"
+    """where to learn from the sign of the reward alone"""
+
+    conv_channels: tuple[Count, ...] = (32, 64, 64)
+    """channels of each convolution; flat observations skip the convolutions"""
+    conv_kernels: tuple[Count, ...] = (8, 4, 3)
+    """kernel size of each convolution"""
+    conv_strides: tuple[Count, ...] = (4, 2, 1)
+    """stride of each convolution"""
+    hidden_sizes: tuple[Count, ...] = (512,)
+    """dense layers after the convolutions"""
+    mlp_sizes: tuple[Count, ...] = (128, 128)
+    """dense layers for flat observations"""
+    activation: Literal["relu", "leaky_relu", "elu", "gelu", "silu", "tanh"] = "relu"
+    """the activation of every hidden layer"""
+    layer_norm: bool = True
+    """normalise each hidden dense layer"""
+    dueling: bool = True
+    """separate heads for the state's value and the actions' advantages"""
+    normalize_pixels: bool = True
+    """standardise each pixel by its mean and deviation in the warm-up"""
+
+    gamma: Fraction = 0.99
+    """the discount"""
+    n_step: Count = 5
+    """rewards summed before bootstrapping"""
+    double_q: bool = False
+    """let the online network choose the action that the target network values"""
+    loss: Literal["huber", "mse"] = "huber"
+    """the loss on the TD error"""
+    learning_rate: Positive = 2.5e-4
+    """Adam's step size"""
+    adam_eps: Positive = 1e-8
+    """Adam's epsilon"""
+    max_grad_norm: NonNegative = 10.0
+    """clip the gradient to this norm; 0 for no clipping"""
+    batch_size: Count = 32
+    """transitions in an update"""
+    learning_starts: Whole = 8_000
+    """steps of warm-up before the first update"""
+    train_frequency: Count = 8
+    """steps between updates"""
+    target_network_frequency: Count = 2_000
+    """steps between moves of the target network"""
+    tau: Fraction = 1.0
+    """how far the target network moves to the online one; 1 copies it"""
+
+    buffer_size: Annotated[int, frugalrl.Range(1, 10**9, "from 1 to 1e9")] = 1_000_000
+    """transitions in the replay"""
+    compress_replay: bool = True
+    """compress the replay's frames, without loss"""
+    prioritized_replay: bool = False
+    """sample in proportion to |TD error| ** alpha"""
+    priority_alpha: Fraction = 0.6
+    """how much the priorities count"""
+    priority_beta: Fraction = 0.4
+    """exponent of the importance weights at the start; it rises to 1 over the run"""
+
+    start_e: Fraction = 1.0
+    """the chance of a random action at the start"""
+    end_e: Fraction = 0.005
+    """the chance of a random action in the end, and in evaluations"""
+    exploration_steps: Whole = 40_000
+    """steps that it takes from start-e to end-e"""
+    exploration_fraction: Fraction | None = None
+    """the same as a share of total-timesteps, in place of exploration-steps"""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not len(self.conv_channels) == len(self.conv_kernels) == len(self.conv_strides):
+            raise UsageError("--conv-channels, --conv-kernels and --conv-strides differ in length")
+        if (
+            self.exploration_fraction is not None
+            and self.exploration_steps != Args.exploration_steps
+        ):
+            raise UsageError("--exploration-steps counts only with --exploration-fraction None")
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "cleanrl": dict(
+        num_envs=1,
+        clip_rewards="always",
+        layer_norm=False,
+        dueling=False,
+        normalize_pixels=False,
+        n_step=1,
+        loss="mse",
+        learning_rate=1e-4,
+        max_grad_norm=0.0,
+        learning_starts=80_000,
+        train_frequency=4,
+        target_network_frequency=1_000,
+        end_e=0.01,
+        exploration_fraction=0.1,
+    ),
+    "laptop": dict(
+        total_timesteps=500_000,
+        conv_channels=(16, 32),
+        conv_kernels=(4, 3),
+        conv_strides=(4, 2),
+        hidden_sizes=(256,),
+        learning_rate=5e-4,
+        buffer_size=100_000,
+    ),
+}
+
+
+def channels_last(obs: jax.Array) -> jax.Array:
+    """A batch of pictures as [batch, height, width, channels]."""
+    if obs.ndim == 3:  # one grey frame
+        return obs[..., None]
+    if obs.ndim == 5:  # a stack of colour frames
+        return jnp.concatenate(jnp.unstack(obs, axis=1), axis=-1)
+    return jnp.moveaxis(obs, 1, -1) if obs.shape[1] < obs.shape[3] else obs
+
+
+class QNetwork(nn.Module):
+    args: Args
+    num_actions: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        args, activation = self.args, getattr(nn, self.args.activation)
+        is_picture = x.ndim > 2
+        if is_picture:
+            x = channels_last(x)
+            layers = zip(args.conv_channels, args.conv_kernels, args.conv_strides, strict=True)
+            for channels, kernel, stride in layers:
+                padding = "VALID" if min(x.shape[1:3]) >= 2 * kernel else "SAME"  # tiny pictures
+                x = activation(nn.Conv(channels, (kernel, kernel), stride, padding)(x))
+            x = x.reshape(len(x), -1)
+        for size in args.hidden_sizes if is_picture else args.mlp_sizes:
+            x = nn.Dense(size)(x)
+            x = activation(nn.LayerNorm()(x) if args.layer_norm else x)
+
+        # Normalised features are large from the start, so small weights keep the first Q near 0.
+        variance = 0.01 if args.layer_norm else 1.0
+        init = nn.initializers.variance_scaling(variance, "fan_in", "truncated_normal")
+        q = nn.Dense(self.num_actions, kernel_init=init)(x)  # [batch, actions]
+        if args.dueling:
+            q = nn.Dense(1, kernel_init=init)(x) + q - q.mean(axis=1, keepdims=True)
+        return q
+
+
+class Model(struct.PyTreeNode):
+    """All that acting needs. This is what gets saved."""
+
+    network: QNetwork = struct.field(pytree_node=False)
+    params: Any
+    pixel_mean: jax.Array  # [1, *obs_shape]
+    pixel_scale: jax.Array
+
+    def q_values(self, obs: Any) -> jax.Array:
+        x = to_float(obs)
+        if self.network.args.normalize_pixels and x.ndim > 2:
+            x = jnp.clip((x - self.pixel_mean) * self.pixel_scale, -5, 5)
+        return jnp.asarray(self.network.apply(self.params, x))
+
+
+class State(struct.PyTreeNode):
+    model: Model
+    target_params: Any
+    opt_state: optax.OptState
+
+
+def to_float(obs: Any) -> Any:
+    return obs.astype(np.float32) * np.float32(1 / 255 if obs.dtype == np.uint8 else 1)
+
+
+def make_optimizer(args: Args) -> optax.GradientTransformation:
+    clip = optax.clip_by_global_norm(args.max_grad_norm) if args.max_grad_norm else optax.identity()
+    return optax.chain(clip, optax.adam(args.learning_rate, eps=args.adam_eps))
+
+
+@partial(jax.jit, static_argnames=("args", "num_actions"))
+def init_state(args: Args, num_actions: int, obs: np.ndarray) -> State:
+    network, x = QNetwork(args, num_actions), to_float(obs[:1])
+    params = network.init(jax.random.key(args.seed), x)
+    model = Model(network, params, jnp.zeros_like(x), jnp.ones_like(x))
+    return State(model, params, make_optimizer(args).init(params))
+
+
+def fit_pixel_statistics(model: Model, replay: Replay) -> Model:
+    """Small moving things, such as a ball, then stand out from the background."""
+    moments = np.zeros((2, *model.pixel_mean.shape))
+    for _ in range(batches := 64):
+        x = to_float(replay.sample(32).obs).astype(np.float64)
+        moments += np.stack([x.mean(axis=0), (x * x).mean(axis=0)])[:, None] / batches
+    mean, variance = moments[0], moments[1] - moments[0] ** 2
+    scale = np.maximum(variance, 0.05**2) ** -0.5  # the floor is for pixels that never changed
+    return model.replace(pixel_mean=jnp.asarray(mean), pixel_scale=jnp.asarray(scale))
+
+
+def td_targets(args: Args, state: State, batch: Batch) -> jax.Array:
+    next_q = state.model.replace(params=state.target_params).q_values(batch.next_obs)
+    chooser = state.model.q_values(batch.next_obs) if args.double_q else next_q
+    next_values = next_q[jnp.arange(len(next_q)), chooser.argmax(axis=1)]
+    return batch.rewards + batch.discounts * next_values
+
+
+def td_loss(
+    args: Args, model: Model, batch: Batch, targets: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The loss, and the Q-values of the actions taken."""
+    q = model.q_values(batch.obs)[jnp.arange(len(targets)), batch.actions]
+    losses = optax.huber_loss(q, targets) if args.loss == "huber" else (q - targets) ** 2
+    return jnp.mean(batch.weights * losses), q
+
+
+@partial(jax.jit, static_argnames="args", donate_argnames="state")
+def update(args: Args, state: State, batch: Batch) -> tuple[State, jax.Array, dict[str, jax.Array]]:
+    """One gradient step. Returns the new state, each |TD error|, and metrics."""
+    model, targets = state.model, td_targets(args, state, batch)
+    (loss, q), grads = jax.value_and_grad(
+        lambda params: td_loss(args, model.replace(params=params), batch, targets), has_aux=True
+    )(model.params)
+    changes, opt_state = make_optimizer(args).update(grads, state.opt_state, model.params)
+    model = model.replace(params=optax.apply_updates(model.params, changes))
+    metrics = {"losses/td_loss": loss, "losses/q_values": q.mean()}
+    return state.replace(model=model, opt_state=opt_state), jnp.abs(q - targets), metrics
+
+
+@partial(jax.jit, static_argnames="args", donate_argnames="state")
+def update_target(args: Args, state: State) -> State:
+    moved = optax.incremental_update(state.model.params, state.target_params, args.tau)
+    return state.replace(target_params=moved)
+
+
+@jax.jit
+def policy(
+    model: Model, obs: np.ndarray, key: jax.Array, epsilon: float, step: int = 0
+) -> jax.Array:
+    """Epsilon-greedy actions."""
+    explore_key, action_key = jax.random.split(jax.random.fold_in(key, step))
+    q = model.q_values(obs)
+    random_actions = jax.random.randint(action_key, (len(q),), 0, q.shape[1])
+    explores = jax.random.uniform(explore_key, (len(q),)) < epsilon
+    return jnp.where(explores, random_actions, q.argmax(axis=1))
+
+
+def linear_schedule(start: float, end: float, duration: float, step: int) -> float:
+    return end if step >= duration else start + (end - start) * step / duration
+
+
+def epsilon_at(args: Args, step: int) -> float:
+    share = args.exploration_fraction
+    duration = args.exploration_steps if share is None else share * args.total_timesteps
+    return linear_schedule(args.start_e, args.end_e, duration, step)
+
+
+def update_steps(args: Args, step: int) -> range:
+    """The steps that earn an update in the round that starts at `step`."""
+    after = max(step, args.learning_starts, args.num_envs)  # the first round has nothing to sample
+    first = (after // args.train_frequency + 1) * args.train_frequency
+    return range(first, step + args.num_envs + 1, args.train_frequency)
+
+
+class Actor:
+    """Chooses each action one round ahead, so the device learns while the environments step."""
+
+    def __init__(self, args: Args, envs: Envs, run: Run, model: Model) -> None:
+        self.args, self.envs, self.timed = args, envs, run.timed
+        self.key = jax.random.fold_in(jax.random.key(args.seed), 1)
+        self.actions = policy(model, envs.obs, self.key, epsilon_at(args, 0), 0)
+
+    def collect(self, model: Model, step: int) -> Step:
+        with self.timed("acting"):
+            actions = np.asarray(self.actions)
+        with self.timed("environments"):
+            new = self.envs.step(actions)
+        with self.timed("acting"):
+            step += self.envs.num_envs
+            epsilon = epsilon_at(self.args, step)
+            self.actions = policy(model, self.envs.obs, self.key, epsilon, step % 2**31)
+        clip = self.args.clip_rewards
+        clips = clip == "always" or (clip == "atari" and self.envs.is_atari)
+        return new._replace(rewards=np.sign(new.rewards)) if clips else new
+
+
+def make_envs(args: Args, num_envs: int) -> Envs:
+    return frugalrl.make_envs(
+        args.env_id,
+        num_envs,
+        args.seed,
+        actions="discrete",
+        max_episode_steps=args.max_episode_steps,
+        episodic_life=args.episodic_life,
+    )
+
+
+def make_replay(args: Args, envs: Envs) -> Replay:
+    return Replay(
+        args.buffer_size,
+        envs.obs.shape[1:],
+        envs.obs.dtype,
+        stacked=envs.stacked,
+        compress=args.compress_replay and envs.obs.ndim > 2,
+        alpha=args.priority_alpha if args.prioritized_replay else 0,
+        seed=args.seed,
+    )
+
+
+def train(args: Args) -> None:
+    with make_envs(args, args.num_envs) as envs, Run(args, envs) as run:
+        state = init_state(args, envs.num_actions, envs.obs)
+        replay, actor = make_replay(args, envs), Actor(args, envs, run, state.model)
+        needs_statistics = args.normalize_pixels and envs.obs.ndim > 2
+        td_errors: list[tuple[np.ndarray, jax.Array]] = []
+
+        while run.keep_going(state):
+            due = update_steps(args, run.step)
+            if due and needs_statistics:
+                state = state.replace(model=fit_pixel_statistics(state.model, replay))
+                needs_statistics = False
+
+            with run.timed("replay"):  # the batches are decompressed while the environments step
+                beta = linear_schedule(args.priority_beta, 1, args.total_timesteps, run.step)
+                draw = partial(replay.prefetch, n_step=args.n_step, gamma=args.gamma, beta=beta)
+                prefetched = [draw(args.batch_size) for _ in due]
+            new = actor.collect(state.model, run.step)
+            with run.timed("replay"):
+                replay.add(
+                    new.obs, new.actions, new.rewards, new.next_obs, new.terminated, new.truncated
+                )
+                batches = [future.result() for future in prefetched]
+
+            # JAX only starts these updates, so their errors are read a round later.
+            earlier_td_errors, td_errors, losses = td_errors, [], []
+            for step, batch in zip(due, batches, strict=True):
+                with run.timed("transfer"):
+                    on_device = jax.device_put(batch)
+                with run.timed("updates"):
+                    state, errors, metrics = update(args, state, on_device)
+                    if step % args.target_network_frequency < args.train_frequency:
+                        state = update_target(args, state)
+                td_errors.append((batch.indices, errors))
+                losses.append(metrics)
+
+            gauges = {"replay/size": len(replay), "replay/bytes": replay.nbytes}
+            run.record(new, losses, {"charts/epsilon": epsilon_at(args, run.step), **gauges})
+            if args.prioritized_replay and args.priority_alpha > 0:
+                with run.timed("replay"):
+                    for indices, errors in earlier_td_errors:
+                        replay.update_priorities(indices, np.asarray(errors))
+            run.evaluate_if_due(partial(policy, epsilon=args.end_e), state.model)
+
+
+def evaluate(args: Args) -> None:
+    with make_envs(args, 1) as envs:
+        untrained = init_state(args, envs.num_actions, envs.obs).model
+        frugalrl.evaluate_saved(args, envs, partial(policy, epsilon=args.end_e), untrained)
+
+
+if __name__ == "__main__":
+    frugalrl.main(Args, PRESETS, train, evaluate)

@@ -1,0 +1,47 @@
+"""From a command line to a script's `train` or `evaluate`, and on to an exit status."""
+
+import dataclasses
+import signal
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from frugalrl import flags, folder
+from frugalrl.errors import UsageError
+from frugalrl.flags import ArgsT
+
+Presets = Mapping[str, Mapping[str, Any]]
+
+
+def main(
+    args_type: type[ArgsT],
+    presets: Presets,
+    train: Callable[[ArgsT], object],
+    evaluate: Callable[[ArgsT], object],
+) -> None:
+    try:
+        args = read_args(args_type, presets, sys.argv[1:])
+        (train if args.evaluate is None else evaluate)(args)
+    except UsageError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+def read_args(args_type: type[ArgsT], presets: Presets, argv: list[str]) -> ArgsT:
+    """Flags override the settings of the run under `--evaluate`, or else those of the preset."""
+    preset, evaluated = flags.peek(argv, "preset"), flags.peek(argv, "evaluate")
+    if preset is not None and preset not in presets:
+        raise UsageError(f"--preset {preset} is not one of: {', '.join(presets)}")
+    if evaluated is None:
+        return flags.parse(args_type, presets[preset] if preset else {}, argv)
+
+    run_dir, _ = folder.locate_model(evaluated)
+    settings = folder.read_learning_settings(run_dir)
+    if foreign := settings.keys() - {field.name for field in dataclasses.fields(args_type)}:
+        raise UsageError(
+            f"--evaluate {evaluated}: that run has {flags.flag(min(foreign))}, which this script "
+            "lacks. Use the copy of the script in the run's folder."
+        )
+    return flags.parse(args_type, settings, argv)

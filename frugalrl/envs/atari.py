@@ -1,0 +1,38 @@
+"""What each spelling of an Atari id means."""
+
+from typing import NamedTuple
+
+MAX_FRAMES = 108_000  # half an hour of play
+FRAME_SIZE = 84
+STACK = 4
+
+
+class Protocol(NamedTuple):
+    sticky: float  # chance that the console repeats the previous action, each frame
+    random_start: bool = False  # up to 30 no-ops, then FIRE
+    frame_skip: int | None = 4  # None for 2 to 4 at random, which only ale-py can do
+
+    def describe(self, game: str, episodic_life: bool) -> str:
+        skip = "2 to 4 at random" if self.frame_skip is None else f"{self.frame_skip}, max-pooled"
+        return (
+            f"{game} on {'ale-py' if self.frame_skip is None else 'envpool'}: "
+            f"sticky actions {self.sticky or 'off'}; frame skip {skip}; "
+            f"{'up to 30 no-ops and FIRE at each start' if self.random_start else 'fixed start'}; "
+            f"a lost life {'ends' if episodic_life else 'does not end'} the episode; "
+            f"{STACK} grey {FRAME_SIZE}x{FRAME_SIZE} frames"
+        )
+
+
+def spellings(game: str) -> dict[str, Protocol]:
+    fixed_skip = 3 if game == "SpaceInvaders" else 4  # Gym's rule: at 4 its lasers cannot be seen
+    return {
+        f"{game}NoFrameskip-v4": Protocol(0, random_start=True),
+        f"{game}NoFrameskip-v0": Protocol(0.25, random_start=True),
+        f"{game}-v5": Protocol(0, random_start=True),
+        f"ALE/{game}-v5": Protocol(0.25),
+        f"ALE/{game.replace('3d', '3D')}-v5": Protocol(0.25),  # ALE's own TicTacToe3D
+        f"{game}Deterministic-v4": Protocol(0, frame_skip=fixed_skip),
+        f"{game}Deterministic-v0": Protocol(0.25, frame_skip=fixed_skip),
+        f"{game}-v4": Protocol(0, frame_skip=None),
+        f"{game}-v0": Protocol(0.25, frame_skip=None),
+    }

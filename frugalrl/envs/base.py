@@ -1,0 +1,112 @@
+"""The interface that scripts see: every step is a real transition, and games are scored whole."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+import gymnasium as gym
+import numpy as np
+from numpy.typing import ArrayLike
+
+
+class Episode(NamedTuple):
+    env: int
+    score: float  # of the whole game, over all lives, unclipped
+    length: int
+
+
+class Step(NamedTuple):
+    """One transition of each environment."""
+
+    obs: np.ndarray
+    actions: np.ndarray
+    rewards: np.ndarray  # unclipped
+    next_obs: np.ndarray  # at an episode's end, its true last observation
+    terminated: np.ndarray  # with episodic life, a lost life too
+    truncated: np.ndarray
+    episodes: list[Episode]  # the games that ended on this step
+
+
+class Outcome(NamedTuple):
+    """What a backend reports of one step."""
+
+    next_obs: np.ndarray
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    game_over: np.ndarray
+    obs_after_resets: np.ndarray
+
+
+class Envs(ABC):
+    """Environments that step together and reset themselves. `obs` is what to act on next."""
+
+    remake: Callable[..., "Envs"]  # make_envs with this id and protocol
+
+    def __init__(
+        self,
+        obs: np.ndarray,
+        action_space: gym.Space,
+        time_limit: int | None,
+        protocol: str,
+        is_atari: bool,
+    ) -> None:
+        self.obs = obs
+        self.num_envs = len(obs)
+        self.action_space = action_space
+        self.time_limit = time_limit
+        self.protocol = protocol
+        self.is_atari = is_atari
+        self.stacked = is_atari  # whether an observation's first axis is a sliding frame stack
+        self._scores = np.zeros(self.num_envs)
+        self._lengths = np.zeros(self.num_envs, int)
+
+    @property
+    def num_actions(self) -> int:
+        assert isinstance(self.action_space, gym.spaces.Discrete)
+        return int(self.action_space.n)
+
+    def step(self, actions: ArrayLike) -> Step:
+        """Discrete actions count from 0, whatever the space starts at."""
+        actions = self._checked(np.array(actions))
+        outcome = self._step(actions)
+        obs, self.obs = self.obs, outcome.obs_after_resets
+        self._scores += outcome.rewards
+        self._lengths += 1
+        over = np.flatnonzero(outcome.game_over)
+        episodes = [Episode(int(i), float(self._scores[i]), int(self._lengths[i])) for i in over]
+        self._scores[over] = self._lengths[over] = 0
+        rewards = outcome.rewards.astype(np.float32)
+        return Step(
+            obs, actions, rewards, outcome.next_obs, outcome.terminated, outcome.truncated, episodes
+        )
+
+    @abstractmethod
+    def render(self) -> np.ndarray:
+        """An RGB picture of the first environment."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def _step(self, actions: np.ndarray) -> Outcome: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _checked(self, actions: np.ndarray) -> np.ndarray:
+        """envpool checks nothing: a bad action there ends the process."""
+        space = self.action_space
+        shape = (self.num_envs, *(space.shape or ()))
+        if actions.shape != shape:
+            raise ValueError(f"actions have shape {actions.shape}, but {shape} was expected")
+        if isinstance(space, gym.spaces.Discrete):
+            valid = actions.dtype.kind in "iu" and 0 <= actions.min() <= actions.max() < space.n
+        else:
+            valid = np.isfinite(actions).all()
+        if not valid:
+            raise ValueError(f"the actions {actions} are not valid for {space}")
+        return actions

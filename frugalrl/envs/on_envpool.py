@@ -1,0 +1,82 @@
+"""Environments run by envpool."""
+
+import functools
+import importlib
+import sys
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from frugalrl.envs import atari
+from frugalrl.envs.base import Envs, Outcome
+
+
+@functools.cache
+def _envpool() -> Any:
+    """envpool with no family loaded. A plain import loads all: that takes 3 s and needs libEGL."""
+    if "envpool" not in sys.modules:
+        sys.modules["envpool.entry"] = ModuleType("envpool.entry")
+        try:
+            importlib.import_module("envpool")
+        finally:
+            del sys.modules["envpool.entry"]  # `import envpool.entry` still loads the rest
+    return sys.modules["envpool"]
+
+
+def family_ids(family: str) -> list[str]:
+    """Load one family of environments, such as "atari" or "mujoco.gym", and list its ids."""
+    specs = _envpool().registration.registry.specs
+    importlib.import_module(f"envpool.{family}.registration")
+    return [task for task, (module, *_) in specs.items() if module == f"envpool.{family}"]
+
+
+class EnvpoolEnvs(Envs):
+    def __init__(
+        self,
+        task: str,
+        seeds: list[int],
+        time_limit: int | None,
+        render: bool,
+        atari_protocol: atari.Protocol | None = None,
+        episodic_life: bool = False,
+    ) -> None:
+        options: dict[str, Any] = {"render_mode": "rgb_array"} if render else {}
+        protocol = f"{task} on envpool"
+        if atari_protocol is not None:
+            assert atari_protocol.frame_skip is not None
+            time_limit = time_limit or atari.MAX_FRAMES // atari_protocol.frame_skip
+            protocol = atari_protocol.describe(task.removesuffix("-v5"), episodic_life)
+            options |= {
+                "repeat_action_probability": atari_protocol.sticky,
+                "frame_skip": atari_protocol.frame_skip,
+                "noop_max": 30 if atari_protocol.random_start else 1,  # 0 crashes envpool
+                "use_fire_reset": atari_protocol.random_start,
+                "episodic_life": episodic_life,
+            }
+        if time_limit is not None:
+            options["max_episode_steps"] = time_limit
+        self._pool = _envpool().make_gymnasium(task, num_envs=len(seeds), seed=seeds, **options)
+        obs, _ = self._pool.reset()
+        time_limit = self._pool.config["max_episode_steps"]
+        is_atari = atari_protocol is not None
+        super().__init__(obs, self._pool.action_space, time_limit, protocol, is_atari)
+
+    def render(self) -> np.ndarray:
+        return self._pool.render([0])[0]
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def _step(self, actions: np.ndarray) -> Outcome:
+        next_obs, rewards, terminated, truncated, info = self._pool.step(actions)
+        game_over = (info["terminated"] > 0 if self.is_atari else terminated) | truncated
+        obs = next_obs
+        ended = np.flatnonzero(terminated | truncated).astype(np.int32)
+        if len(ended):
+            # The step after an end only resets, so take it now. `reset` would restart the whole
+            # game after a lost life.
+            first_obs, *_, reset_info = self._pool.step(actions[ended], ended)
+            obs = next_obs.copy()
+            obs[reset_info["env_id"]] = first_obs
+        return Outcome(next_obs, rewards, terminated, truncated, game_over, obs)

@@ -1,0 +1,161 @@
+"""The flags that every script has, and the reading of a command line."""
+
+import argparse
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Annotated, Any, TypeVar, get_args, get_type_hints
+
+import tyro
+
+from frugalrl.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Range:
+    """In `Annotated[int, Range(...)]`, the values that a flag allows, both ends included."""
+
+    low: float
+    high: float
+    wording: str
+
+
+Count = Annotated[int, Range(1, math.inf, "1 or more")]
+Whole = Annotated[int, Range(0, math.inf, "0 or more")]
+Positive = Annotated[float, Range(math.ulp(0), math.inf, "a finite number above 0")]
+NonNegative = Annotated[float, Range(0, math.inf, "a finite number, 0 or more")]
+Fraction = Annotated[float, Range(0, 1, "from 0 to 1")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunArgs:
+    """Scripts extend this. It is frozen, so that it can be a static argument of `jax.jit`."""
+
+    env_id: str
+    """the environment: an Atari id, a Gymnasium id, or module:id for your own"""
+    total_timesteps: Count
+    """agent steps to train for, summed over all environments"""
+    seed: Annotated[int, Range(0, 2**31 - 1, "from 0 to 2147483647")] = 1
+    """seed of the networks, the environments and all sampling"""
+    max_episode_steps: Annotated[int, Range(1, 2**31 - 2, "from 1 to 2147483646")] | None = None
+    """time limit of an episode; by default the environment's own"""
+    preset: str | None = None
+    """a named set of defaults from the script; other flags override it"""
+    exp_name: str | None = None
+    """name of the experiment; by default the script's name"""
+    run_dir: str | None = None
+    """the run's folder; by default a new one under runs/"""
+    max_seconds: Positive | None = None
+    """save and stop after this much wall time"""
+    log_interval: Count = 2_000
+    """steps between rows of losses, speed and time shares"""
+    eval_interval: Whole | None = None
+    """steps between evaluations; 0 for none; by default spaced to cost under a tenth of the run"""
+    eval_episodes: Whole = 10
+    """episodes in an evaluation; 0 for none"""
+    evaluate: str | None = None
+    """play the best model of this run folder, or this model file in one, in place of training"""
+    capture_video: bool = False
+    """film one episode of each evaluation into the run's videos/"""
+    save_model: bool = False
+    """save the last model as well as the best one"""
+    profile: bool = False
+    """write a JAX trace of the first moments of learning into the run's profile/"""
+    track: bool = False
+    """log to Weights & Biases too"""
+    wandb_project_name: str = "frugalrl"
+    """the wandb project"""
+    wandb_entity: str | None = None
+    """the wandb user or team"""
+
+    def __post_init__(self) -> None:
+        for name, hint in get_type_hints(type(self), include_extras=True).items():
+            value = getattr(self, name)
+            for allowed in _ranges(hint):
+                for number in value if isinstance(value, tuple) else [value]:
+                    if number is None:
+                        continue
+                    if not (allowed.low <= number <= allowed.high and number != math.inf):
+                        raise UsageError(f"{flag(name)} must be {allowed.wording}, not {number}")
+
+
+ArgsT = TypeVar("ArgsT", bound=RunArgs)
+
+_BOOKKEEPING = {field.name for field in dataclasses.fields(RunArgs)} - {
+    "env_id",
+    "total_timesteps",
+    "seed",
+    "max_episode_steps",
+}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def learning_settings(args: RunArgs) -> dict[str, Any]:
+    """The flags that change what is learned."""
+    return {name: value for name, value in vars(args).items() if name not in _BOOKKEEPING}
+
+
+def peek(argv: Sequence[str], name: str) -> str | None:
+    """The value of one flag that decides the defaults of the others."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument(flag(name), nargs="?")  # a missing value is for `parse` to report
+    return getattr(parser.parse_known_args(argv)[0], name)
+
+
+def parse(args_type: type[ArgsT], defaults: Mapping[str, Any], argv: Sequence[str]) -> ArgsT:
+    registry = tyro.constructors.ConstructorRegistry()
+
+    @registry.primitive_rule
+    def _(info: tyro.constructors.PrimitiveTypeInfo) -> Any:
+        if info.type is not int:
+            return None
+        return tyro.constructors.PrimitiveConstructorSpec(
+            nargs=1,
+            metavar="INT",
+            instance_from_str=lambda words: _whole_number(words[0]),
+            is_instance=lambda value: isinstance(value, int),
+            str_from_instance=lambda value: [str(value)],
+        )
+
+    default = args_type(**defaults)
+    switches = {flag(name) for name, hint in get_type_hints(args_type).items() if hint is bool}
+    return tyro.cli(
+        args_type, args=_fold_switches(argv, switches), default=default, registry=registry
+    )
+
+
+def _ranges(hint: Any) -> Iterator[Range]:
+    if isinstance(hint, Range):
+        yield hint
+    for part in get_args(hint):
+        yield from _ranges(part)
+
+
+def _whole_number(text: str) -> int:
+    """Takes 1e6 and 1_000_000 too."""
+    try:
+        number = Decimal(text)
+        if abs(number) < 2**63 and number == int(number):
+            return int(number)
+    except ArithmeticError:
+        pass
+    raise ValueError(f"{text!r} is not a whole number below 2**63")
+
+
+def _fold_switches(argv: Sequence[str], switches: set[str]) -> list[str]:
+    """Turn `--track=True` and `--track false`, as wandb sweeps pass them, into tyro's bare form."""
+    folded: list[str] = []
+    for word in argv:
+        name, _, value = word.partition("=")
+        for part in [name, value] if value and name.replace("_", "-") in switches else [word]:
+            last = folded[-1].replace("_", "-") if folded else ""
+            if last in switches and part.lower() in ("false", "0"):
+                folded[-1] = "--no-" + last.removeprefix("--")
+            elif not (last in switches and part.lower() in ("true", "1")):
+                folded.append(part)
+    return folded

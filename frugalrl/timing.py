@@ -1,0 +1,81 @@
+"""Where the training loop's wall time goes, and which flag would help."""
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from rich import box
+from rich.table import Table
+
+from frugalrl.flags import RunArgs, flag
+
+PHASES = ("environments", "acting", "replay", "transfer", "updates", "evaluation", "saving")
+
+# For each phase, the flags that shorten it, best first. A script may lack some.
+_REMEDIES = {
+    "environments": [("num_envs", "a larger {} keeps more cores busy")],
+    "acting": [("num_envs", "a larger {} makes fewer, larger calls to the network")],
+    "replay": [
+        ("compress_replay", "--no-compress-replay skips decompression, but needs far more memory"),
+        ("train_frequency", "a larger {} samples less often"),
+    ],
+    "transfer": [("train_frequency", "a larger {} sends fewer batches to the device")],
+    "updates": [("train_frequency", "a larger {} makes fewer updates a step; a GPU helps too")],
+    "evaluation": [("eval_episodes", "a smaller {}, or a larger --eval-interval")],
+    "saving": [("run_dir", "a {} on a faster disk")],
+}
+
+
+class Clock:
+    """Charges each second to one phase: the innermost that is open, or else "other"."""
+
+    def __init__(self) -> None:
+        self.started = self._last_charge = time.perf_counter()
+        self._seconds = dict.fromkeys([*PHASES, "other"], 0.0)
+        self._phase = "other"
+
+    def elapsed(self) -> float:
+        return time.perf_counter() - self.started
+
+    def seconds(self, since: Mapping[str, float] | None = None) -> dict[str, float]:
+        """The time in each phase so far, or since an earlier reading."""
+        self._charge()
+        return {name: spent - (since or {}).get(name, 0) for name, spent in self._seconds.items()}
+
+    @contextmanager
+    def timed(self, phase: str) -> Iterator[None]:
+        self._charge()
+        outer, self._phase = self._phase, phase
+        try:
+            yield
+        finally:
+            self._charge()
+            self._phase = outer
+
+    def _charge(self) -> None:
+        now = time.perf_counter()
+        self._seconds[self._phase] = self._seconds.get(self._phase, 0) + now - self._last_charge
+        self._last_charge = now
+
+
+def shares(seconds: Mapping[str, float]) -> dict[str, float]:
+    total = sum(seconds.values())
+    return {phase: spent / total for phase, spent in seconds.items()}
+
+
+def table(seconds: Mapping[str, float]) -> Table:
+    result = Table(box=box.SIMPLE_HEAD)
+    result.add_column("Where the time went")
+    result.add_column("Seconds", justify="right")
+    result.add_column("Share", justify="right")
+    for phase, share in shares(seconds).items():
+        result.add_row(phase, f"{seconds[phase]:.1f}", f"{share:.1%}")
+    return result
+
+
+def advice(seconds: Mapping[str, float], args: RunArgs) -> str:
+    phase = max(PHASES, key=seconds.__getitem__)
+    for name, remedy in _REMEDIES[phase]:
+        if getattr(args, name, False) is not False:
+            return f"To go faster, cut the time in {phase}: {remedy.format(flag(name))}."
+    return f"To go faster, cut the time in {phase}."
