@@ -76,7 +76,7 @@ class Args(frugalrl.RunArgs):
     """steps of warm-up before the first update"""
     train_frequency: Count = 8
     """steps between updates"""
-    target_network_frequency: Count = 2_000
+    target_network_frequency: Count = 1_000
     """steps between moves of the target network"""
     tau: Fraction = 1.0
     """how far the target network moves to the online one; 1 copies it"""
@@ -125,7 +125,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         max_grad_norm=0.0,
         learning_starts=80_000,
         train_frequency=4,
-        target_network_frequency=1_000,
         end_e=0.01,
         exploration_fraction=0.1,
     ),
@@ -135,6 +134,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         conv_kernels=(4, 3),
         conv_strides=(4, 2),
         hidden_sizes=(256,),
+        gamma=0.97,
         learning_rate=5e-4,
         buffer_size=100_000,
     ),
@@ -364,9 +364,10 @@ def train(args: Args) -> None:
             earlier_td_errors, td_errors, losses = td_errors, [], []
             for step, batch in zip(due, batches, strict=True):
                 with run.timed("transfer"):
-                    on_device = jax.device_put(batch)
+                    obs, next_obs = jax.device_put((batch.obs, batch.next_obs))
+                    batch = batch._replace(obs=obs, next_obs=next_obs)
                 with run.timed("updates"):
-                    state, errors, metrics = update(args, state, on_device)
+                    state, errors, metrics = update(args, state, batch)
                     if step % args.target_network_frequency < args.train_frequency:
                         state = update_target(args, state)
                 td_errors.append((batch.indices, errors))

@@ -22,18 +22,7 @@ from frugalrl.flags import RunArgs, learning_settings
 FORMAT_VERSION = 1
 BEST_MODEL = "best_model.npz"
 FINAL_MODEL = "final_model.npz"
-_LIBRARIES = [
-    "frugalrl",
-    "jax",
-    "jaxlib",
-    "flax",
-    "optax",
-    "numpy",
-    "envpool",
-    "gymnasium",
-    "ale-py",
-    "lz4",
-]
+_LIBRARIES = ["frugalrl", "jax", "flax", "optax", "numpy", "envpool", "gymnasium", "ale-py", "lz4"]
 
 
 def script_of(args: RunArgs) -> Path:

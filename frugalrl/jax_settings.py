@@ -1,0 +1,15 @@
+"""Settings that JAX reads when it first uses a device. The user's own take precedence."""
+
+import os
+
+import jax
+
+
+def apply() -> None:
+    # JAX would otherwise take 75% of a GPU, and a second run could not start.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    # JAX 0.10, the last for Python 3.11, gives CPU convolutions to a kernel library that is slow
+    # at them. Leave it the matrix products. Only there: XLA aborts on a flag that it lacks.
+    if jax.__version_info__[:2] == (0, 10):
+        own = os.environ.get("XLA_FLAGS", "")
+        os.environ["XLA_FLAGS"] = f"--xla_cpu_experimental_ynn_fusion_type=individual_dot {own}"
