@@ -1,0 +1,111 @@
+"""Whole runs of the script, on tasks with known answers."""
+
+import numpy as np
+import pytest
+from helpers import CATCH, TINY, column, rows, summary, train
+
+import dqn_atari
+from replay import Replay
+
+QUICK = "--learning-rate 2e-3 --train-frequency 2 --target-network-frequency 50"
+
+
+@pytest.mark.parametrize(
+    ("flags", "value"),
+    [
+        ("--env-id tiny_envs:Const-v0 --n-step 1", 10),
+        ("--env-id tiny_envs:Rich-v0 --n-step 5", 50),
+        ("--env-id tiny_envs:Rich-v0 --n-step 5 --clip-rewards always", 10),
+    ],
+)
+def test_a_time_limit_is_not_death(flags, value):
+    run = train(f"{flags} {TINY} {QUICK} --gamma 0.9 --total-timesteps 4000 --log-interval 200")
+    assert column(run, "losses/q_values")[-1] == pytest.approx(value, rel=0.03)
+
+
+@pytest.mark.parametrize(
+    "flags", ["", "--prioritized-replay --double-q --no-dueling --activation elu --n-step 1"]
+)
+def test_learns_catch_from_pixels(flags):
+    run = train(
+        f"{CATCH} {QUICK} {flags} --total-timesteps 3e3 --exploration-steps 1500 --eval-episodes 50"
+    )
+    assert np.mean(column(run, "charts/episodic_return")[:50]) < 0
+    assert column(run, "eval/episodic_return")[-1] > 0.9
+
+
+@pytest.mark.parametrize("num_envs", [1, 3, 8])
+def test_schedules_count_steps_whatever_the_number_of_environments(num_envs, monkeypatch):
+    moves, update_target = [], dqn_atari.update_target
+    monkeypatch.setattr(dqn_atari, "update_target", lambda *a: moves.append(1) or update_target(*a))
+    run = train(
+        f"--env-id tiny_envs:Const-v0 {TINY} --num-envs {num_envs} --total-timesteps 12000 "
+        "--learning-starts 1200 --train-frequency 4 --target-network-frequency 250 "
+        "--log-interval 1000 --eval-interval 4000"
+    )
+    assert summary(run)["updates"] == 2700
+    assert len(moves) == len(range(1250, 12001, 250))
+    for name, period in [("charts/SPS", 1000), ("eval/episodic_return", 4000)]:
+        late = np.array([row["global_step"] for row in rows(run, name)]) - range(
+            period, 12001, period
+        )
+        assert ((late >= 0) & (late < num_envs)).all()
+
+
+def test_no_batch_joins_two_episodes_and_every_episode_is_logged(monkeypatch):
+    batches, update = [], dqn_atari.update
+    monkeypatch.setattr(dqn_atari, "update", lambda *a: batches.append(a[2]) or update(*a))
+    run = train(
+        f"--env-id tiny_envs:Counter-v0 {TINY} --num-envs 4 --total-timesteps 600 --n-step 2 "
+        "--learning-starts 0 --buffer-size 50"
+    )
+    assert column(run, "charts/episodic_length") == [3] * 200
+    assert len(batches) == 75
+    for batch in batches:
+        assert np.array_equal(batch.obs[:, :2], batch.next_obs[:, :2])
+        assert np.array_equal(batch.next_obs[:, 2] - batch.obs[:, 2], np.ceil(batch.rewards))
+        assert np.array_equal(batch.discounts == 0, batch.next_obs[:, 2] == 3)
+
+
+def test_each_batch_gets_its_own_errors_as_priorities(monkeypatch):
+    computed, stored, update, store = [], [], dqn_atari.update, Replay.update_priorities
+
+    def watched_update(args, state, batch):
+        assert batch.obs.dtype == np.uint8  # frames reach the device as they are
+        result = update(args, state, batch)
+        computed.append((batch.indices.tolist(), result[1].tolist()))
+        return result
+
+    def watched_store(replay, indices, priorities):
+        stored.append((indices.tolist(), priorities.tolist()))
+        store(replay, indices, priorities)
+
+    monkeypatch.setattr(dqn_atari, "update", watched_update)
+    monkeypatch.setattr(Replay, "update_priorities", watched_store)
+    train(f"{CATCH} --prioritized-replay --total-timesteps 400 --eval-interval 0")
+    assert len(computed) == 25
+    assert stored == computed[:-1]
+
+
+def test_a_seed_fixes_the_run_and_bookkeeping_does_not_change_it():
+    def digest(name, flags):
+        run = train(f"{CATCH} --prioritized-replay --total-timesteps 800 {flags}", name)
+        return summary(run)["state_digest"]
+
+    first = digest("first", "--seed 1")
+    assert first == digest("again", "--seed 1 --eval-interval 300 --no-compress-replay")
+    assert first != digest("other", "--seed 2")
+
+
+def test_logged_returns_are_whole_raw_games_though_learning_sees_signs(monkeypatch):
+    rewards, add = set(), Replay.add
+    monkeypatch.setattr(Replay, "add", lambda *a: rewards.update(a[3].tolist()) or add(*a))
+    run = train(
+        "--env-id SpaceInvadersNoFrameskip-v4 --preset laptop --num-envs 2 --end-e 1 "
+        "--total-timesteps 3000 --eval-interval 0"
+    )
+    returns = column(run, "charts/episodic_return")
+    assert rewards == {0, 1}
+    assert len(returns) >= 3
+    assert all(score > 0 and score % 5 == 0 for score in returns)
+    assert min(column(run, "charts/episodic_length")) > 250  # longer than a life

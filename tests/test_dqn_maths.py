@@ -1,0 +1,126 @@
+"""The script's own functions against values worked out by hand."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import parse
+
+import dqn_atari as dqn
+from replay import Batch, Replay
+
+TABLE = (
+    "--mlp-sizes --no-dueling"  # no hidden layer: with one-hot states, the kernel is the Q table
+)
+STATES = np.eye(2, dtype=np.float32)
+BATCH = Batch(
+    obs=STATES[[0, 0]],
+    actions=np.array([0, 1]),
+    rewards=np.array([1.0, 1.5]),
+    discounts=np.array([0.5, 0.0]),
+    next_obs=STATES[[1, 1]],
+    weights=np.array([1.0, 0.5]),
+    indices=np.array([0, 1]),
+)
+
+
+def dense(kernel):
+    return {"kernel": jnp.array(kernel, float), "bias": jnp.zeros(len(kernel[0]))}
+
+
+def table_state(args):
+    state = dqn.init_state(args, 2, STATES)
+    return state.replace(
+        model=state.model.replace(params={"params": {"Dense_0": dense([[1, 2], [5, 3]])}}),
+        target_params={"params": {"Dense_0": dense([[0, 0], [4, 8]])}},
+    )
+
+
+def kernel(params):
+    return np.array(params["params"]["Dense_0"]["kernel"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "errors", "loss"),
+    [
+        # Q is 1 and 2. The targets are 1 + 0.5 * 8 (or 4, the online network's choice) and 1.5.
+        ("--loss mse", [4, 0.5], (16 + 0.5 * 0.25) / 2),
+        ("--loss huber", [4, 0.5], (3.5 + 0.5 * 0.125) / 2),
+        ("--loss mse --double-q", [2, 0.5], (4 + 0.5 * 0.25) / 2),
+    ],
+)
+def test_loss_and_td_errors(flags, errors, loss):
+    args = parse(f"{TABLE} {flags}")
+    _, td_errors, metrics = dqn.update(args, table_state(args), BATCH)
+    assert td_errors.tolist() == errors
+    assert metrics == {"losses/td_loss": loss, "losses/q_values": 1.5}
+
+
+@pytest.mark.parametrize(("norm", "shrink"), [(0, 1), (1, (2 * (4**2 + 0.25**2)) ** -0.5)])
+def test_first_update_moves_only_the_values_acted_on(norm, shrink):
+    args = parse(f"{TABLE} --loss mse --learning-rate 0.1 --max-grad-norm {norm}")
+    state, *_ = dqn.update(args, table_state(args), BATCH)
+    gradient = np.array([[-4, 0.25], [0, 0]]) * shrink
+    assert kernel(state.opt_state[1][0].mu) == pytest.approx(0.1 * gradient)
+    assert kernel(state.model.params) == pytest.approx(np.array([[1.1, 1.9], [5, 3]]), abs=1e-5)
+    assert kernel(state.target_params).tolist() == [[0, 0], [4, 8]]
+
+
+@pytest.mark.parametrize(("tau", "moved"), [(1, [[1, 2], [5, 3]]), (0.5, [[0.5, 1], [4.5, 5.5]])])
+def test_target_moves_by_tau(tau, moved):
+    args = parse(f"{TABLE} --tau {tau}")
+    assert kernel(dqn.update_target(args, table_state(args)).target_params).tolist() == moved
+
+
+def test_dueling_adds_centred_advantages_to_the_value():
+    params = {"params": {"Dense_0": dense([[1, 3], [0, 8]]), "Dense_1": dense([[10], [20]])}}
+    q = dqn.QNetwork(parse("--mlp-sizes"), 2).apply(params, STATES)
+    assert q.tolist() == [[9, 11], [16, 24]]
+
+
+def test_pixels_are_standardised_floored_and_clipped():
+    replay = Replay(2, (1, 3), np.uint8, seed=0)
+    frames = np.array([[[0, 51, 51]], [[255, 51, 51]]], np.uint8)
+    replay.add(frames, [0, 0], [0, 0], frames, [True, True], [False, False])
+    args = parse("--conv-channels --conv-kernels --conv-strides --hidden-sizes --no-dueling")
+    model = dqn.fit_pixel_statistics(dqn.init_state(args, 3, frames).model, replay)
+    identity = model.replace(params={"params": {"Dense_0": dense(np.eye(3))}})
+    seen = identity.q_values(np.array([[[255, 68, 255]]], np.uint8))[0]
+    assert seen.tolist() == pytest.approx([1, 17 / 255 / 0.05, 5], rel=0.05)
+
+
+@pytest.mark.parametrize("shape", [(6, 7), (6, 7, 3), (4, 6, 7), (4, 6, 7, 3)])
+def test_every_picture_layout_keeps_its_pixels_in_place(shape):
+    obs = np.zeros((1, *shape))
+    np.moveaxis(obs, [shape.index(6) + 1, shape.index(7) + 1], [0, 1])[2, 5] = 1
+    x = dqn.channels_last(jnp.array(obs))
+    assert x.shape[:3] == (1, 6, 7)
+    assert x[0, 2, 5].sum() == obs.sum()
+
+
+def test_policy_explores_with_chance_epsilon_and_anew_each_step():
+    model, obs, key = table_state(parse(TABLE)).model, STATES[[0] * 4000], jax.random.key(0)
+    assert dqn.policy(model, obs, key, 0.0).mean() == 1
+    assert dqn.policy(model, obs, key, 0.5).mean() == pytest.approx(0.75, abs=0.02)
+    assert (dqn.policy(model, obs, key, 1.0, 1) != dqn.policy(model, obs, key, 1.0, 2)).any()
+
+
+@pytest.mark.parametrize("flags", ["--exploration-steps 100", "--exploration-fraction 0.1"])
+def test_epsilon_falls_in_a_line(flags):
+    args = parse(f"--total-timesteps 1000 --end-e 0.2 {flags}")
+    assert [dqn.epsilon_at(args, t) for t in (0, 50, 100, 900)] == pytest.approx([1, 0.6, 0.2, 0.2])
+
+
+def test_cleanrl_preset_has_cleanrls_settings_and_network():
+    args = parse("--preset cleanrl")
+    expected = dict(
+        total_timesteps=10**7, learning_rate=1e-4, num_envs=1, buffer_size=10**6, gamma=0.99, tau=1,
+        target_network_frequency=1000, batch_size=32, start_e=1, end_e=0.01, train_frequency=4,
+        exploration_fraction=0.1, learning_starts=80_000, n_step=1, loss="mse", adam_eps=1e-8,
+        max_grad_norm=0, double_q=False, prioritized_replay=False, normalize_pixels=False,
+        activation="relu", episodic_life=True,
+    )  # fmt: skip
+    assert {name: getattr(args, name) for name in expected} == expected
+    state = jax.eval_shape(lambda obs: dqn.init_state(args, 6, obs), np.zeros((1, 4, 84, 84), "u1"))
+    layers = [8 * 8 * 4 * 32 + 32, 4 * 4 * 32 * 64 + 64, 3 * 3 * 64 * 64 + 64, 3137 * 512, 513 * 6]
+    assert sum(leaf.size for leaf in jax.tree.leaves(state.model.params)) == sum(layers)

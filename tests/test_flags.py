@@ -1,0 +1,86 @@
+import pytest
+from helpers import command, parse
+
+from frugalrl import UsageError
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--buffer-size 2e6",
+        "--buffer-size 2_000_000",
+        "--buffer_size=2000000.0",
+        "--buffer-size 2E+06",
+    ],
+)
+def test_whole_numbers_as_people_type_them(flags):
+    size = parse(flags).buffer_size
+    assert size == 2_000_000
+    assert type(size) is int
+
+
+@pytest.mark.parametrize(
+    ("flags", "value"),
+    [
+        ("--double-q", True),
+        ("--double-q=True", True),
+        ("--double_q true", True),
+        ("--double_q=False", False),
+        ("--no-double-q", False),
+    ],
+)
+def test_switches_as_people_and_sweeps_type_them(flags, value):
+    args = parse(f"{flags} --seed 0")
+    assert (args.double_q, args.seed) == (value, 0)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--buffer-size 0",
+        "--buffer-size -1",
+        "--buffer-size 1e12",
+        "--learning-rate nan",
+        "--learning-rate inf",
+        "--learning-rate 0",
+        "--gamma 1.5",
+        "--seed -1",
+        "--max-episode-steps 0",
+        "--hidden-sizes 64 0",
+        "--conv-channels 16",
+        "--preset desktop",
+        "--exploration-steps 5 --preset cleanrl",
+    ],
+)
+def test_value_out_of_range_names_the_flag(flags):
+    with pytest.raises(UsageError, match=flags.split()[0]):
+        parse(flags)
+
+
+@pytest.mark.parametrize("value", ["2.5", "many", "nan", "1e999999999"])
+def test_what_is_no_whole_number_names_the_flag(value, capsys):
+    with pytest.raises(SystemExit) as exit:
+        parse(f"--buffer-size {value}")
+    assert exit.value.code == 2
+    assert "--buffer-size" in capsys.readouterr().err
+
+
+def test_flags_override_the_preset_on_either_side():
+    args = parse("--num-envs 3 --preset=cleanrl --dueling")
+    assert (args.num_envs, args.dueling, args.learning_starts) == (3, True, 80_000)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--env-id Pongg-v5", "Nearest: Pong-v5"),
+        ("--env-id Pendulum-v1", "needs discrete actions"),
+        ("--evaluate nowhere", "nowhere: not a run's folder"),
+        ("--env-id tiny_envs:Const-v0 --capture-video", "--capture-video"),
+    ],
+)
+def test_bad_input_exits_2_with_a_message_and_writes_nothing(flags, message, tmp_path):
+    _, stderr = command(flags, expect=2)
+    assert message in stderr
+    assert "Traceback" not in stderr
+    assert not list(tmp_path.iterdir())

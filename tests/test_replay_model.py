@@ -1,0 +1,123 @@
+"""The replay against a plain list of whole transitions."""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from replay import Replay
+
+GAMMA = 0.5
+EVENTS = ["step"] * 4 + ["terminated", "truncated", "lost life", "gap"]
+
+
+@dataclass
+class Transition:
+    stream: int
+    obs: list
+    action: int
+    reward: float
+    next_obs: list
+    event: str
+
+
+class World:
+    """Streams of numbered frames, fed both to a replay and to a list."""
+
+    def __init__(self, capacity, stack, **options):
+        self.replay = Replay(capacity, (stack, 1, 1), np.int32, stacked=True, seed=0, **options)
+        self.stack, self.log, self.obs, self.frames = stack, [], {}, itertools.count(1)
+
+    def add(self, events):
+        new = []
+        for stream, event in events:
+            obs = self.obs.pop(stream, None) or [next(self.frames)] * self.stack
+            next_obs = [*obs[1:], next(self.frames)]
+            if event == "step":
+                self.obs[stream] = next_obs
+            elif event == "lost life":
+                self.obs[stream] = [*next_obs[1:], next(self.frames)]
+            index = len(self.log) + len(new)
+            new.append(Transition(stream, obs, index, index % 7 - 3, next_obs, event))
+        self.log += new
+        self.replay.add(
+            np.array([t.obs for t in new])[..., None, None],
+            [t.action for t in new],
+            [t.reward for t in new],
+            np.array([t.next_obs for t in new])[..., None, None],
+            [t.event in ("terminated", "lost life") for t in new],
+            [t.event == "truncated" for t in new],
+            [t.stream for t in new],
+        )
+
+    def window(self, index, length):
+        window = []
+        for transition in self.log[index:]:
+            if transition.stream == self.log[index].stream:
+                window.append(transition)
+                if len(window) == length or transition.event != "step":
+                    break
+        return window, window[-1].event in ("terminated", "lost life")
+
+    def check(self, length, draws):
+        held = range(len(self.log))[-self.replay.capacity :]
+        assert len(self.replay) == len(held)
+        batch = self.replay.sample(draws, n_step=length, gamma=GAMMA)
+        for row, index in enumerate(batch.indices):
+            assert index in held
+            window, terminal = self.window(index, length)
+            assert batch.obs[row].ravel().tolist() == window[0].obs
+            assert batch.next_obs[row].ravel().tolist() == window[-1].next_obs
+            assert batch.actions[row] == window[0].action
+            assert batch.rewards[row] == sum(GAMMA**k * t.reward for k, t in enumerate(window))
+            assert batch.discounts[row] == (0 if terminal else GAMMA ** len(window))
+
+        pieces = self.replay.sample_pieces(draws, length)
+        for row, index in enumerate(pieces.indices):
+            window, terminal = self.window(index, length)
+            padding = length - len(window)
+            obs = [t.obs for t in window] + [window[-1].next_obs] * (padding + 1)
+            assert pieces.obs[row, ..., 0, 0].tolist() == obs
+            assert pieces.actions[row, : len(window)].tolist() == [t.action for t in window]
+            assert pieces.rewards[row].tolist() == [t.reward for t in window] + [0] * padding
+            assert pieces.mask[row].tolist() == [True] * len(window) + [False] * padding
+            assert pieces.terminated[row] == terminal
+        return set(batch.indices) == set(held)
+
+
+@settings(max_examples=150)
+@given(
+    capacity=st.integers(1, 60),
+    stack=st.sampled_from([1, 2, 4, 14, 30]),  # some span several blocks
+    length=st.integers(1, 6),
+    compress=st.booleans(),
+    alpha=st.sampled_from([0, 0.6]),
+    calls=st.lists(
+        st.lists(
+            st.tuples(st.sampled_from([0, 0, 0, 1, 1, 2]), st.sampled_from(EVENTS)),
+            min_size=1,
+            max_size=8,
+        ),
+        min_size=10,
+        max_size=40,
+    ),
+)
+def test_replay_agrees_with_a_list(capacity, stack, length, compress, alpha, calls):
+    world = World(capacity, stack, compress=compress, alpha=alpha)
+    for events in calls:
+        world.add(events)
+        world.check(length, draws=12)
+
+
+@pytest.mark.parametrize("num_envs", [1, 3])
+@pytest.mark.parametrize("episode_length", [1, 2, 7])
+def test_every_stack_is_what_the_actor_saw_as_the_ring_wraps(num_envs, episode_length):
+    world = World(capacity=10, stack=4)
+    for time in range(1, 38):
+        event = "step" if time % episode_length else "terminated"
+        world.add([(stream, event) for stream in range(num_envs)])
+        drew_every_transition = world.check(length=3, draws=200)
+        assert drew_every_transition

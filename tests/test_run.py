@@ -1,0 +1,216 @@
+"""The run's folder, its logs and its end."""
+
+import json
+import os
+import pty
+import signal
+import struct
+import time
+from contextlib import suppress
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from helpers import (
+    CATCH,
+    ROOT,
+    TINY,
+    column,
+    command,
+    parse,
+    rows,
+    start,
+    summary,
+    train,
+    video_frames,
+)
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import dqn_atari
+from frugalrl import UsageError, timing
+
+CONST = f"--env-id tiny_envs:Const-v0 {TINY}"
+
+
+def test_pong_from_the_command_line_to_an_evaluated_model():
+    flags = (
+        "--env-id ALE/Pong-v5 --num-envs 2 --total-timesteps 600 --learning-starts 400 "
+        "--max-episode-steps 150 --eval-episodes 2 --capture-video --log-interval 100"
+    )
+    stdout, stderr = command(flags)
+    (run,) = Path("runs").iterdir()
+    assert run.name.startswith("dqn_atari__ALE-Pong-v5__1__")
+    assert "sticky actions 0.25" in stdout
+    assert "step 600/600" in stdout
+    assert "To go faster" in stdout
+    assert "\x1b" not in stdout
+    assert "Warning" not in stderr
+
+    config = json.loads((run / "config.json").read_text())
+    assert config["settings"]["learning_starts"] == 400
+    assert {"python", "jax", "envpool"} <= config["versions"].keys()
+    assert (run / "dqn_atari.py").read_bytes() == (ROOT / "dqn_atari.py").read_bytes()
+    result = summary(run)
+    assert (result["global_step"], result["updates"], result["finished"]) == (600, 25, True)
+    assert result["steps_per_second"] > 0
+    assert all(result["seconds"][phase] > 0 and phase in stdout for phase in timing.PHASES)
+
+    assert column(run, "charts/episodic_length") == [150] * 4
+    last = rows(run, "losses/td_loss")[-1]
+    assert last["replay/size"] == 600
+    assert 0 < last["replay/bytes"] < 600 * 84 * 84 / 5
+    assert sum(last[name] for name in last if name.startswith("time/")) == pytest.approx(
+        1, abs=1e-3
+    )
+    assert column(run, "wall_time") == sorted(column(run, "wall_time"))
+    events = EventAccumulator(str(run)).Reload().Scalars("losses/td_loss")
+    assert [event.value for event in events] == pytest.approx(column(run, "losses/td_loss"))
+    assert [event.step for event in events] == [500, 600]
+    frames = video_frames(run / "videos/step-600.mp4")
+    assert frames.shape == (150, 210, 160, 3)
+    assert frames[0].std() > 10
+    assert (frames[40] != frames[100]).any()
+
+    played = json.loads(command(f"--evaluate {run} --eval-episodes 3")[0].splitlines()[-1])
+    assert played["lengths"] == [150] * 3
+    assert played["mean"] == np.mean(played["returns"]) < 0
+
+    command(flags + " --no-capture-video --eval-interval 0")
+    assert summary(f"{run}-2")["state_digest"] == result["state_digest"]
+
+
+def wandb_records(path):
+    """An offline run's log: a 7-byte header, then LevelDB blocks of 32 KiB."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, position, pending = path.read_bytes(), 7, b""
+    while position + 7 <= len(data):
+        if (room := -position % 32768) < 7:
+            position += room
+        _, length, kind = struct.unpack_from("<IHB", data, position)
+        pending += data[position + 7 : position + 7 + length]
+        position += 7 + length
+        if kind in (1, 4):  # a whole record, or its last part
+            yield Record.FromString(pending)
+            pending = b""
+
+
+def test_wandb_gets_config_metrics_videos_and_code():
+    command(f"{CATCH} --total-timesteps 400 --track --capture-video --run-dir run")
+    (log,) = Path("run/wandb").glob("offline-run-*/*.wandb")
+    records = list(wandb_records(log))
+    history = [
+        {
+            item.key or "/".join(item.nested_key): json.loads(item.value_json)
+            for item in r.history.item
+        }
+        for r in records
+        if r.HasField("history")
+    ]
+    sent = [{k: v for k, v in row.items() if k[0] != "_"} for row in history if "wall_time" in row]
+    assert sent == rows("run", "global_step")
+    assert len(sent) == 96 + 2
+    config = {item.key: item.value_json for record in records for item in record.run.config.update}
+    assert json.loads(config["env_id"]) == "tiny_envs:Catch-v0"
+    assert any(record.metric.step_metric == "global_step" for record in records)
+    assert [f.path for r in records for f in r.artifact.manifest.contents] == ["dqn_atari.py"]
+    (video,) = log.parent.glob("files/media/videos/*.mp4")
+    assert len(video_frames(video)) == 4
+
+
+def test_an_edited_copy_runs_from_another_folder():
+    source = (ROOT / "dqn_atari.py").read_text()
+    edited = source.replace("    gamma: Fraction", "    my_flag: int = 3\n    gamma: Fraction")
+    Path("mine.py").write_text(edited.replace('"losses/q_values"', '"losses/mine"'))
+    command(f"{CONST} --total-timesteps 200 --my-flag 4", program=["mine.py"])
+    (run,) = Path("runs").glob("mine__*")
+    assert column(run, "losses/mine")
+    assert '"mean": 10.0' in command(f"--evaluate {run}", program=[str(run / "mine.py")])[0]
+    with pytest.raises(UsageError, match="--my-flag"):
+        parse(f"--evaluate {run}")
+
+
+def test_default_folder_follows_the_learning_flags_alone():
+    for flags in ["", "--log-interval 7", "--gamma 0.5"]:
+        dqn_atari.train(parse(f"{CONST} --total-timesteps 8 {flags}"))
+    names = {run.name for run in Path("runs").iterdir()}
+    assert len(names) == 3
+    assert len({name.removesuffix("-2") for name in names}) == 2
+
+
+def test_an_earlier_run_is_never_written_over():
+    before = (train(f"{CONST} --total-timesteps 80") / "metrics.jsonl").read_bytes()
+    with pytest.raises(UsageError, match="--run-dir run already holds"):
+        train(f"{CONST} --total-timesteps 160")
+    assert Path("run/metrics.jsonl").read_bytes() == before
+
+
+def test_max_seconds_stops_the_run():
+    run = train(f"{CONST} --total-timesteps 1e9 --max-seconds 2")
+    assert not summary(run)["finished"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_the_run_in_good_order(number):
+    with start(f"{CONST} --total-timesteps 1e9 --run-dir run --max-seconds 120") as process:
+        metrics = Path("run/metrics.jsonl")
+        while process.poll() is None and not (metrics.exists() and metrics.stat().st_size):
+            time.sleep(0.1)
+        process.send_signal(number)
+        _, stderr = process.communicate()
+    assert process.returncode == 128 + number
+    assert "Traceback" not in stderr
+    assert summary("run")["global_step"] >= rows("run", "global_step")[-1]["global_step"]
+    assert Path("run/best_model.npz").exists()
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_and_saves_no_model():
+    with pytest.raises(FloatingPointError, match="losses/"):
+        train(f"{CONST} --total-timesteps 400 --learning-rate 1e30 --loss mse")
+    assert not summary("run")["finished"]
+    assert not Path("run/best_model.npz").exists()
+
+
+def test_a_terminal_gets_a_bar_and_names_stay_text():
+    controller, terminal = pty.openpty()
+    flags = f"{CONST} --total-timesteps 400 --run-dir [red]run"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TERM", "xterm")
+        process = start(flags, stdout=terminal)
+    os.close(terminal)
+    shown = b""
+    with process, open(controller, "rb", buffering=0) as screen, suppress(OSError):
+        while chunk := screen.read(4096):
+            shown += chunk
+    for text in ["━", "score 10.0", "steps/s", "left", "[red]run"]:
+        assert text in shown.decode()
+
+
+def test_profile_writes_a_trace():
+    run = train(f"{CONST} --total-timesteps 800 --profile")
+    (trace,) = run.glob("profile/**/*.xplane.pb")
+    assert b"update" in trace.read_bytes()
+
+
+def test_clock_charges_the_innermost_phase(monkeypatch):
+    ticks = iter([0, 1, 3, 7, 15, 31])
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
+    clock = timing.Clock()
+    with clock.timed("evaluation"), clock.timed("saving"):
+        pass
+    spent = {phase: seconds for phase, seconds in clock.seconds().items() if seconds}
+    assert spent == {"other": 1 + 16, "evaluation": 2 + 8, "saving": 4}
+
+
+@pytest.mark.parametrize(
+    ("phase", "flags", "remedy"),
+    [
+        ("updates", "", "--train-frequency"),
+        ("environments", "", "--num-envs"),
+        ("replay", "", "--no-compress-replay"),
+        ("replay", "--no-compress-replay", "--train-frequency"),
+    ],
+)
+def test_advice_names_a_flag_for_the_longest_phase(phase, flags, remedy):
+    assert remedy in timing.advice(dict.fromkeys(timing.PHASES, 1) | {phase: 2}, parse(flags))

@@ -1,0 +1,88 @@
+"""Environments whose right answers are known. Their ids are `tiny_envs:Const-v0` and so on."""
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Box, Discrete
+
+
+class Const(gym.Env):
+    """One observation and a reward for ever. Only a time limit ends it."""
+
+    observation_space = Box(0, 1, (1,))
+
+    def __init__(self, reward=1.0):
+        self.action_space = Discrete(2)
+        self.reward = reward
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.ones(1, np.float32), {}
+
+    def step(self, action):
+        return np.ones(1, np.float32), self.reward, False, False, {}
+
+
+class Counter(gym.Env):
+    """The observation is (a number drawn for this environment, episode, step)."""
+
+    observation_space = Box(0, 1e6, (3,))
+    action_space = Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        if seed is not None:
+            self.name, self.episode = self.np_random.integers(1e6), -1
+        self.episode += 1
+        self.time = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.time += 1
+        return self.observe(), 1.0, self.time == 3, False, {}
+
+    def observe(self):
+        return np.array([self.name, self.episode, self.time], np.float32)
+
+
+class Catch(gym.Env):
+    """Move a paddle under a falling ball: 1 for a catch, -1 for a miss. Chance scores -0.6."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 4}  # noqa: RUF012
+    observation_space = Box(0, 255, (20, 20, 1), np.uint8)
+    action_space = Discrete(3, start=-1)
+
+    def __init__(self, render_mode=None):
+        self.render_mode = render_mode
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.ball, self.height, self.paddle = self.np_random.integers(5), 0, 2
+        return self.observe(), {}
+
+    def step(self, action):
+        assert action in (-1, 0, 1)
+        self.paddle = np.clip(self.paddle + action, 0, 4)
+        self.height += 1
+        landed = self.height == 4
+        return (
+            self.observe(),
+            landed * (1.0 if self.ball == self.paddle else -1.0),
+            landed,
+            False,
+            {},
+        )
+
+    def observe(self):
+        grid = np.zeros((5, 5), np.uint8)
+        grid[self.height, self.ball] = grid[4, self.paddle] = 255
+        return grid.repeat(4, 0).repeat(4, 1)[..., None]
+
+    def render(self):
+        return self.observe()[:19, :19].repeat(3, 2)  # an odd size, which H.264 cannot hold
+
+
+gym.register("Const-v0", Const, max_episode_steps=10)
+gym.register("Rich-v0", Const, max_episode_steps=10, kwargs={"reward": 5.0})
+gym.register("Endless-v0", Const)
+gym.register("Counter-v0", Counter)
+gym.register("Catch-v0", Catch)
