@@ -51,6 +51,7 @@ class Run:
         self._tracker = Tracker(self.dir, self._args)
         protocol = f"{self._envs.protocol}; time limit {self._envs.time_limit or 'none'}"
         folder.describe(self.dir, self._args, protocol)
+        self._tracker.log_code(self.dir)
         self._display = Display(self._args.total_timesteps)
         self._display.say(f"Run folder: {self.dir}\nDevice: {jax.devices()[0].device_kind}")
         self._display.say(f"Environment: {protocol}")

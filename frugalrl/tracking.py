@@ -15,6 +15,7 @@ from frugalrl.flags import RunArgs
 class Tracker:
     def __init__(self, run_dir: Path, args: RunArgs) -> None:
         self._wandb = _start_wandb(run_dir, args) if args.track else None
+        self._script_name = folder.script_of(args).name
         self._record = (run_dir / "metrics.jsonl").open("a", encoding="utf-8", buffering=1)
         self._tensorboard = SummaryWriter(str(run_dir.resolve()), flush_secs=10)
 
@@ -25,6 +26,12 @@ class Tracker:
             self._tensorboard.add_scalar(name, value, step)
         if self._wandb:
             self._wandb.log(row)  # never with step=, which drops rows that come out of order
+
+    def log_code(self, run_dir: Path) -> None:
+        if self._wandb:
+            self._wandb.log_code(
+                str(run_dir), include_fn=lambda path: Path(path).name == self._script_name
+            )
 
     def log_video(self, step: int, path: Path) -> None:
         if self._wandb:
@@ -56,8 +63,4 @@ def _start_wandb(run_dir: Path, args: RunArgs) -> Any:
             f"--track: {error} (run `wandb login`, or set WANDB_MODE=offline to sync later)"
         ) from error
     run.define_metric("*", step_metric="global_step")
-    script = folder.script_of(args)
-    code = wandb.Artifact(f"source-{run.id}", type="code")
-    code.add_file(str(script))
-    run.log_artifact(code)
     return run
