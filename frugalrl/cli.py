@@ -37,6 +37,8 @@ def read_args(args_type: type[ArgsT], presets: Presets, argv: list[str]) -> Args
     if evaluated is None:
         return flags.parse(args_type, presets[preset] if preset else {}, argv)
 
+    if preset is not None:
+        raise UsageError("--preset does not go with --evaluate, which uses the run's own settings")
     run_dir, _ = folder.locate_model(evaluated)
     settings = folder.read_learning_settings(run_dir)
     if foreign := settings.keys() - {field.name for field in dataclasses.fields(args_type)}:

@@ -49,6 +49,7 @@ def test_switches_as_people_and_sweeps_type_them(flags, value):
         "--hidden-sizes 64 0",
         "--conv-channels 16",
         "--preset desktop",
+        "--preset laptop --evaluate run",
         "--exploration-steps 5 --preset cleanrl",
     ],
 )
