@@ -3,6 +3,7 @@
 import functools
 import importlib
 import sys
+import warnings
 from types import ModuleType
 from typing import Any
 
@@ -56,7 +57,9 @@ class EnvpoolEnvs(Envs):
             }
         if time_limit is not None:
             options["max_episode_steps"] = time_limit
-        self._pool = _envpool().make_gymnasium(task, num_envs=len(seeds), seed=seeds, **options)
+        with warnings.catch_warnings():  # about envpool's own spaces, which users cannot mend
+            warnings.filterwarnings("ignore", ".*precision lowered")
+            self._pool = _envpool().make_gymnasium(task, num_envs=len(seeds), seed=seeds, **options)
         obs, _ = self._pool.reset()
         time_limit = self._pool.config["max_episode_steps"]
         is_atari = atari_protocol is not None
