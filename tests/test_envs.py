@@ -73,6 +73,7 @@ def test_gymnasium_resets_are_no_transitions_and_all_ends_are_reported():
         assert step.episodes == [(env, 3, 3) for env in range(4) if time % 3 == 2]
 
 
+@pytest.mark.filterwarnings("error")
 def test_envpool_resets_are_no_transitions():
     with make_envs("CartPole-v1", 4, 0, max_episode_steps=15) as envs:
         steps = play(envs, 200)

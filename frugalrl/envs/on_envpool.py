@@ -57,13 +57,14 @@ class EnvpoolEnvs(Envs):
             }
         if time_limit is not None:
             options["max_episode_steps"] = time_limit
-        with warnings.catch_warnings():  # about envpool's own spaces, which users cannot mend
+        self._pool = _envpool().make_gymnasium(task, num_envs=len(seeds), seed=seeds, **options)
+        with warnings.catch_warnings():  # about the spaces that envpool builds on first use
             warnings.filterwarnings("ignore", ".*precision lowered")
-            self._pool = _envpool().make_gymnasium(task, num_envs=len(seeds), seed=seeds, **options)
-        obs, _ = self._pool.reset()
+            obs, _ = self._pool.reset()
+            action_space = self._pool.action_space
         time_limit = self._pool.config["max_episode_steps"]
         is_atari = atari_protocol is not None
-        super().__init__(obs, self._pool.action_space, time_limit, protocol, is_atari)
+        super().__init__(obs, action_space, time_limit, protocol, is_atari)
 
     def render(self) -> np.ndarray:
         return self._pool.render([0])[0]
