@@ -6,14 +6,25 @@
 
 Transitions sit in one ring, in order of arrival. Each holds the address of its newest frame and a
 link to the next transition of its episode. Frames sit in short blocks, each from one stream.
+Given a folder, full blocks move to files that are written once and mapped.
 """
 
+import functools
+import io
+import json
 import math
+import mmap
+import os
+import secrets
 import sys
-from collections.abc import Callable, Hashable, Sequence
+import zlib
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import lz4.block
 import numpy as np
@@ -23,6 +34,10 @@ __all__ = ["Batch", "Pieces", "Replay"]
 
 _NONE = -1  # a link that leads nowhere
 _MIN_PRIORITY = 1e-6  # keeps a transition with no error drawable
+_FORMAT_VERSION = 1
+_FILE_BYTES = 32 * 2**20  # full blocks wait in memory until they make a file of this size
+_RESIDENT_BYTES = 512 * 2**20  # of mapped files; a larger replay lets go of what it has read
+_SMALL_FRAME = 2048  # plain frames below this stay in one array, where NumPy gathers them quickly
 
 
 class Batch(NamedTuple):
@@ -69,6 +84,13 @@ class _SumTree:
             nodes = nodes // self.WIDTH
             values = level[nodes].sum(axis=1)  # summed afresh, so rounding cannot build up
 
+    def fill(self, values: np.ndarray) -> None:
+        """Set the first leaves to these values, and all others to 0."""
+        for level in self.levels:
+            level.fill(0)
+            level.reshape(-1)[: len(values)] = values
+            values = level.sum(axis=1)
+
     def find(self, fractions: np.ndarray) -> np.ndarray:
         """The leaves that lie at these fractions of the total weight."""
         targets = fractions * self.levels[-1].sum()
@@ -84,31 +106,73 @@ class _SumTree:
         return nodes
 
 
-class _PlainFrames:
+class _Files:
+    """Files that never change. Each goes by a key: a random number, then its CRC-32."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.unsaved: set[int] = set()  # no save refers to these, so they go when their frames do
+        self.mapped = functools.lru_cache(maxsize=256)(self._map)  # each holds a file descriptor
+
+    def path(self, key: int) -> Path:
+        return self.folder / f"{key:016x}.bin"
+
+    def write(self, parts: Sequence[Any]) -> int:
+        checksum = functools.reduce(lambda so_far, part: zlib.crc32(part, so_far), parts, 0)
+        key = secrets.randbits(31) << 32 | checksum
+        self.folder.mkdir(parents=True, exist_ok=True)
+        _write_synced(self.path(key), parts)
+        self.unsaved.add(key)
+        return key
+
+    def verify(self, key: int) -> None:
+        checksum = 0
+        with self.path(key).open("rb") as file:
+            while part := file.read(2**20):
+                checksum = zlib.crc32(part, checksum)
+        if checksum != key % 2**32:
+            raise ValueError(f"{self.path(key)} does not match its checksum")
+
+    def remove(self, keys: Iterable[int]) -> None:
+        for key in keys:
+            self.path(key).unlink()
+            self.mapped.cache_clear()  # a file keeps its disk space while it is mapped
+
+    def _map(self, key: int) -> mmap.mmap:
+        with self.path(key).open("rb") as file:
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        mapped.madvise(mmap.MADV_RANDOM)  # reading ahead would only crowd out other blocks
+        return mapped
+
+
+class _Frames(ABC):
     """Frames as rows of bytes, in linked blocks. An address is block * block_length + offset."""
 
     def __init__(self, frame_bytes: int, block_length: int = 12) -> None:
         self.frame_bytes = frame_bytes
         self.block_length = block_length
         self.previous = np.zeros(0, np.int32)  # for each block, the one before it in its stream
+        self.places = np.zeros((0, 3), np.int64)  # for each block, its file, start and size
         self.unused: list[int] = []
-        self.rows = np.zeros((0, frame_bytes), np.uint8)
+        self.filling: set[int] = set()
 
     @property
     def nbytes(self) -> int:
-        return self.previous.nbytes + self.rows.nbytes
+        return self.previous.nbytes + self.places.nbytes
 
     def append(self, last: int, frame: np.ndarray) -> int:
         """Store a frame after the one at address `last`, and return its address."""
-        address = last + 1
-        if address % self.block_length == 0:
+        block, offset = divmod(last + 1, self.block_length)
+        if offset == 0:
             if not self.unused:
                 self._grow(len(self.previous) // 16 + 4)
             block = self.unused.pop()
             self.previous[block] = last // self.block_length
-            address = block * self.block_length
-        self._write(address, frame)
-        return address
+            self.filling.add(block)
+        self._put(block, offset, frame)
+        if offset == self.block_length - 1:
+            self.filling.remove(block)
+        return block * self.block_length + offset
 
     def history(self, addresses: np.ndarray, length: int) -> np.ndarray:
         """The `length` addresses that end with each of these, oldest first, on a new last axis."""
@@ -128,87 +192,189 @@ class _PlainFrames:
                 self._free(older)
                 block = older
 
-    def reader(self, addresses: np.ndarray) -> Callable[[], np.ndarray]:
+    def drop_stream(self, last: int) -> None:
+        self.drop_before(np.array([last]))
+        self._free(last // self.block_length)
+
+    def write(self, files: _Files, with_filling: bool) -> np.ndarray:
+        """Put the unwritten blocks in a new file. Returns `places`, with those of any copies."""
+        unwritten = self.places[:, 0] == _NONE
+        unwritten[[*self.unused, *self.filling]] = False
+        full, copied = np.flatnonzero(unwritten).tolist(), [*self.filling] if with_filling else []
+        places = self.places.copy()
+        if blocks := full + copied:
+            parts = [self._encoded(block) for block in blocks]
+            sizes = np.array([len(part) for part in parts])
+            keys = np.full_like(sizes, files.write(parts))
+            places[blocks] = np.stack([keys, sizes.cumsum() - sizes, sizes], axis=1)
+            self.places[full] = places[full]
+        return places
+
+    def load(self, files: _Files, previous: np.ndarray, places: np.ndarray) -> None:
+        self.previous, self.places = previous, places
+        self.unused = np.flatnonzero(places[:, 0] == _NONE).tolist()
+        self.filling = set()
+
+    @abstractmethod
+    def reader(self, addresses: np.ndarray, files: _Files) -> Callable[[], np.ndarray]:
         """A function that returns these frames, on any thread, whatever is added meanwhile."""
-        frames = self.rows[addresses]
-        return lambda: frames
+
+    @abstractmethod
+    def mean_block_bytes(self) -> float: ...
+
+    @abstractmethod
+    def _put(self, block: int, offset: int, frame: np.ndarray) -> None: ...
+
+    @abstractmethod
+    def _encoded(self, block: int) -> bytes | memoryview: ...
 
     def _grow(self, blocks: int) -> None:
         self.unused.extend(range(len(self.previous), len(self.previous) + blocks))
         self.previous = np.concatenate([self.previous, np.full(blocks, _NONE, np.int32)])
-
-    def _write(self, address: int, frame: np.ndarray) -> None:
-        if address >= len(self.rows):  # in place: a copy would need twice the memory
-            shape = (len(self.previous) * self.block_length, self.frame_bytes)
-            self.rows.resize(shape, refcheck=False)
-        self.rows[address] = frame
+        self.places = np.concatenate([self.places, np.tile([_NONE, 0, 0], (blocks, 1))])
 
     def _free(self, block: int) -> None:
         self.unused.append(block)
+        self.filling.discard(block)
+        self.places[block] = _NONE, 0, 0
 
 
-class _CompressedFrames(_PlainFrames):
-    """Compresses each block as it fills. Short blocks get most of the gain and open quickly."""
-
-    LZ4_REACH = 65_535  # lz4 looks no further back, so larger frames gain nothing from neighbours
+class _ArrayFrames(_Frames):
+    """Small frames, all in memory. Files only hold a copy."""
 
     def __init__(self, frame_bytes: int) -> None:
-        super().__init__(frame_bytes, block_length=12 if frame_bytes <= self.LZ4_REACH else 1)
-        self.blocks: list[bytes | bytearray] = []  # a bytearray is still being filled
-        self.block_bytes = 0
+        super().__init__(frame_bytes)
+        self.rows = np.zeros((0, self.block_length, frame_bytes), np.uint8)
 
     @property
     def nbytes(self) -> int:
-        return super().nbytes + sys.getsizeof(self.blocks) + self.block_bytes
+        return super().nbytes + self.rows.nbytes
 
-    def reader(self, addresses: np.ndarray) -> Callable[[], np.ndarray]:
+    def load(self, files: _Files, previous: np.ndarray, places: np.ndarray) -> None:
+        super().load(files, previous, places)
+        self.rows = np.zeros((len(places), *self.rows.shape[1:]), np.uint8)
+        for key in _files_of(places):
+            saved = np.fromfile(files.path(key), np.uint8).reshape(-1, *self.rows.shape[1:])
+            blocks = np.flatnonzero(places[:, 0] == key)
+            self.rows[blocks] = saved[places[blocks, 1] // saved[0].size]
+
+    def reader(self, addresses: np.ndarray, files: _Files) -> Callable[[], np.ndarray]:
+        frames = self.rows.reshape(-1, self.frame_bytes)[addresses]
+        return lambda: frames
+
+    def mean_block_bytes(self) -> float:
+        return self.block_length * self.frame_bytes
+
+    def _put(self, block: int, offset: int, frame: np.ndarray) -> None:
+        if block >= len(self.rows):  # in place: a copy would need twice the memory
+            self.rows.resize((len(self.previous), *self.rows.shape[1:]), refcheck=False)
+        self.rows[block, offset] = frame
+
+    def _encoded(self, block: int) -> memoryview:
+        return self.rows[block].reshape(-1).data
+
+
+class _BlockFrames(_Frames):
+    """Blocks that are read one by one, from memory or a file. Short ones open quickly."""
+
+    LZ4_REACH = 65_535  # lz4 looks no further back, so larger frames gain nothing from neighbours
+
+    def __init__(self, frame_bytes: int, compress: bool) -> None:
+        super().__init__(frame_bytes, block_length=12 if frame_bytes <= self.LZ4_REACH else 1)
+        self.compress = compress
+        self.is_noise = False  # whether the last block would not compress
+        self.held: dict[int, bytes | bytearray] = {}  # a bytearray is still being filled
+        self.unwritten_bytes = self.file_bytes = 0
+
+    @property
+    def nbytes(self) -> int:
+        filling = len(self.filling) * self.block_length * self.frame_bytes
+        headers = sys.getsizeof(self.held) + len(self.held) * (sys.getsizeof(b"") + 32)  # and keys
+        return super().nbytes + filling + headers + self.unwritten_bytes + self.file_bytes
+
+    def write(self, files: _Files, with_filling: bool) -> np.ndarray:
+        places = super().write(files, with_filling)
+        self.held = {block: self.held[block] for block in self.filling}
+        self.unwritten_bytes, self.file_bytes = 0, self.file_bytes + self.unwritten_bytes
+        return places
+
+    def load(self, files: _Files, previous: np.ndarray, places: np.ndarray) -> None:
+        super().load(files, previous, places)
+        self.held, self.unwritten_bytes, self.file_bytes = {}, 0, int(places[:, 2].sum())
+
+    def reader(self, addresses: np.ndarray, files: _Files) -> Callable[[], np.ndarray]:
         order = np.argsort(addresses, axis=None)  # so that each block is opened once
         blocks, offsets = np.divmod(addresses.take(order), self.block_length)
-        contents = [self.blocks[block] for block in blocks.tolist()]
-        size = self.frame_bytes
+        distinct = np.unique(blocks)
+        sources = {
+            block: self.held.get(block, place)
+            for block, place in zip(distinct.tolist(), self.places[distinct].tolist(), strict=True)
+        }
+        is_large = self.file_bytes > _RESIDENT_BYTES
+        cold = [place for place in sources.values() if isinstance(place, list)] if is_large else []
+        size, mapped = self.frame_bytes, files.mapped
 
         def read() -> np.ndarray:
+            for key, start, length in cold:  # the disk then fetches them side by side
+                slack = start % mmap.PAGESIZE
+                mapped(key).madvise(mmap.MADV_WILLNEED, start - slack, length + slack)
             frames = np.empty(len(order) * size, np.uint8)
             target, opened = frames.data, None
             for to, start, block in zip(
-                (order * size).tolist(), (offsets * size).tolist(), contents, strict=True
+                (order * size).tolist(), (offsets * size).tolist(), blocks.tolist(), strict=True
             ):
-                if block is not opened:
-                    opened = block
-                    plain = lz4.block.decompress(block) if isinstance(block, bytes) else block
-                    source = memoryview(plain)
-                target[to : to + size] = source[start : start + size]
+                if block != opened:
+                    opened, plain = block, self._decoded(sources[block], files)
+                target[to : to + size] = plain[start : start + size]
+            for key in {key for key, _, _ in cold}:  # the system may still cache the pages
+                mapped(key).madvise(mmap.MADV_DONTNEED)
             return frames.reshape(*addresses.shape, size)
 
         return read
 
-    def _grow(self, blocks: int) -> None:
-        super()._grow(blocks)
-        self.blocks.extend([b""] * blocks)
+    def mean_block_bytes(self) -> float:
+        full = len(self.previous) - len(self.unused) - len(self.filling)
+        plain = self.block_length * self.frame_bytes
+        return (self.unwritten_bytes + self.file_bytes) / full if full else plain
 
-    def _write(self, address: int, frame: np.ndarray) -> None:
-        block, offset = divmod(address, self.block_length)
+    def _put(self, block: int, offset: int, frame: np.ndarray) -> None:
         if offset == 0:
-            self._replace(block, bytearray(self.block_length * self.frame_bytes))
-        plain = memoryview(self.blocks[block])
+            self.held[block] = bytearray(self.block_length * self.frame_bytes)
+        plain = memoryview(self.held[block])
         plain[offset * self.frame_bytes : (offset + 1) * self.frame_bytes] = frame.data
         if offset == self.block_length - 1:
-            self._replace(block, lz4.block.compress(plain, "high_compression", compression=4))
+            self.held[block] = self._encoded(block)
+            self.unwritten_bytes += len(self.held[block])
+
+    def _encoded(self, block: int) -> bytes:
+        content = self.held[block]
+        if not (self.compress and isinstance(content, bytearray)):
+            return bytes(content)
+        mode = "default" if self.is_noise else "high_compression"  # that is slowest on noise
+        packed = lz4.block.compress(content, mode, compression=4)
+        self.is_noise = len(packed) > 0.95 * len(content)
+        return packed
+
+    def _decoded(self, source: Any, files: _Files) -> memoryview:
+        if isinstance(source, list):
+            key, start, length = source
+            source = memoryview(files.mapped(key))[start : start + length]
+        is_compressed = self.compress and not isinstance(source, bytearray)
+        return memoryview(lz4.block.decompress(source) if is_compressed else source)
 
     def _free(self, block: int) -> None:
+        content = self.held.pop(block, b"")
+        self.unwritten_bytes -= len(content) if isinstance(content, bytes) else 0
+        self.file_bytes -= int(self.places[block, 2])
         super()._free(block)
-        self._replace(block, b"")
-
-    def _replace(self, block: int, content: bytes | bytearray) -> None:
-        self.block_bytes += sys.getsizeof(content) - sys.getsizeof(self.blocks[block])
-        self.blocks[block] = content
 
 
 @dataclass
 class _Stream:
     address: int = _NONE  # of its newest frame
+    newest: int = _NONE  # index of its newest transition
     obs: bytes = b""  # its newest observation
-    unfinished: int = _NONE  # index of its newest transition, if that episode goes on
+    ended: bool = True  # whether that transition ended its episode
 
 
 class Replay:
@@ -242,8 +408,11 @@ class Replay:
         frame_shape = obs_shape[1:] if stacked else obs_shape
         frame_bytes = math.prod(frame_shape) * self._obs_dtype.itemsize
         compress = len(frame_shape) > 1 if compress is None else compress
-        self._frames = (_CompressedFrames if compress else _PlainFrames)(frame_bytes)
-        self._streams: dict[Hashable, _Stream] = {}
+        in_blocks = compress or frame_bytes >= _SMALL_FRAME
+        self._frames = (
+            _BlockFrames(frame_bytes, compress) if in_blocks else _ArrayFrames(frame_bytes)
+        )
+        self._streams: OrderedDict[Hashable, _Stream] = OrderedDict()  # the longest idle first
 
         self._added = 0  # transition number i has index i, and sits in slot i % capacity
         self._actions = np.zeros((capacity, *action_shape), action_dtype)
@@ -255,21 +424,36 @@ class Replay:
         self._alpha = alpha
         self._tree = _SumTree(capacity) if alpha > 0 else None
         self._max_priority = 1.0
+        self._deferred: list[tuple[int, Any, Any]] = []  # _added then, indices, priorities
         self._rng = np.random.default_rng(seed)
         self._background = ThreadPoolExecutor(1, "replay")  # starts at the first prefetch
+
+        self._files, self._has_folder = _Files(Path()), False
+        self._index_files: list[tuple[int, int]] = []  # key, and the index that it ends before
+        self._layout = (
+            f"{capacity} transitions of {self._obs_dtype} {self._obs_shape}, stack {self._stack}, "
+            f"actions {self._actions.dtype} {self._actions.shape[1:]}, "
+            f"{'compressed' if compress else 'plain'}, alpha {float(alpha)}"
+        )
 
     def __len__(self) -> int:
         return min(self._added, self.capacity)
 
     @property
     def nbytes(self) -> int:
-        """Memory in use: frames, index and priorities."""
-        arrays = [self._actions, self._rewards, self._terminated, self._addresses, self._successors]
-        arrays += self._tree.levels if self._tree else []
+        """Bytes in use: frames, whether in memory or in files, index and priorities."""
         # The system gives an array its memory only as it is written to.
-        index = sum(array.nbytes for array in arrays) * len(self) // self.capacity
-        newest_obs = len(self._streams) * self._stack * self._frames.frame_bytes
-        return self._frames.nbytes + index + newest_obs
+        index = self._index_bytes() * len(self) // self.capacity
+        return self._frames.nbytes + index + sum(len(s.obs) for s in self._streams.values())
+
+    def forecast(self, transitions: int) -> tuple[int, int]:
+        """Bytes of memory and of disk for this many transitions like those held, with a folder."""
+        frames = self._frames
+        blocks = (len(frames.previous) - len(frames.unused)) * transitions / max(len(self), 1)
+        index = self._index_bytes() * transitions / self.capacity + blocks * (4 + 3 * 8)
+        frame_bytes = blocks * frames.mean_block_bytes()
+        held = min(frame_bytes, _FILE_BYTES) if isinstance(frames, _BlockFrames) else frame_bytes
+        return round(index + held), round(index + frame_bytes)
 
     def add(
         self,
@@ -302,28 +486,34 @@ class Replay:
         if not np.array_equal(obs[:, 1:], next_obs[:, :-1]):
             raise ValueError("next_obs must be obs without its first frame, then one new frame")
 
+        self._settle_priorities()
         first, overwritten = self._added, []
         for row, name in enumerate(streams):
             stream = self._streams.get(name) or self._streams.setdefault(name, _Stream())
+            self._streams.move_to_end(name)
             continues = self._store_frames(stream, obs[row], next_obs[row])
             slot = self._added % self.capacity
             if self._added >= self.capacity:
                 overwritten.append(self._addresses[slot])
-            if continues and stream.unfinished >= max(0, self._added - self.capacity):
-                self._successors[stream.unfinished % self.capacity] = slot
+            if continues and not stream.ended and stream.newest >= self._added - self.capacity:
+                self._successors[stream.newest % self.capacity] = slot
             self._successors[slot] = _NONE
             self._addresses[slot] = stream.address
             self._actions[slot] = actions[row]
             self._rewards[slot] = rewards[row]
             self._terminated[slot] = terminated[row]
-            stream.unfinished = _NONE if ended[row] else self._added
+            stream.newest, stream.ended = self._added, ended[row]
             self._added += 1
 
         if overwritten:  # later transitions of a stream need nothing older than this next_obs
             self._frames.drop_before(self._frames.history(np.array(overwritten), self._stack)[:, 0])
+            while next(iter(self._streams.values())).newest < self._added - self.capacity:
+                self._frames.drop_stream(self._streams.popitem(last=False)[1].address)
         if self._tree:
             slots = np.arange(first, self._added) % self.capacity
             self._tree.set(slots, self._max_priority**self._alpha)
+        if self._has_folder and getattr(self._frames, "unwritten_bytes", 0) >= _FILE_BYTES:
+            self._write_frames(with_filling=False)
 
     def sample(
         self, batch_size: int, *, n_step: int = 1, gamma: float = 0.99, beta: float = 1.0
@@ -342,10 +532,20 @@ class Replay:
         slots, mask, weights, indices = self._draw(batch_size, length, beta)
         first = self._frames.history(self._addresses[slots[:, :1]], self._stack + 1)[..., :-1]
         later = self._frames.history(self._addresses[slots], self._stack)
-        obs = self._as_obs(self._frames.reader(np.concatenate([first, later], axis=1))())
+        obs = self._as_obs(self._frames.reader(np.concatenate([first, later], 1), self._files)())
         rewards = np.where(mask, self._rewards[slots], 0)
         terminated = self._terminated[slots[:, -1]]
         return Pieces(obs, self._actions[slots], rewards, mask, terminated, weights, indices)
+
+    def blank_batch(self, batch_size: int) -> Batch:
+        """The shapes and types of a sample. It takes no memory, however large it is."""
+
+        def zeros(dtype: DTypeLike, *shape: int) -> np.ndarray:
+            return np.broadcast_to(np.zeros((), dtype), (batch_size, *shape))
+
+        obs, numbers = zeros(self._obs_dtype, *self._obs_shape), zeros(np.float32)
+        actions = zeros(self._actions.dtype, *self._actions.shape[1:])
+        return Batch(obs, actions, numbers, numbers, obs, numbers, zeros(np.int64))
 
     def update_priorities(self, indices: ArrayLike, priorities: ArrayLike) -> None:
         """Set priorities, usually to |TD error|. Transitions overwritten since are passed over."""
@@ -361,6 +561,122 @@ class Replay:
         priorities = np.maximum(priorities[held], _MIN_PRIORITY)
         self._max_priority = float(priorities.max(initial=self._max_priority))
         self._tree.set(indices[held] % self.capacity, priorities**self._alpha)
+
+    def defer_priorities(self, indices: ArrayLike, priorities: ArrayLike) -> None:
+        """As `update_priorities`, but only after the next `add`. A uniform replay ignores this.
+
+        The priorities are not read before that, so a device can still be computing them.
+        """
+        if self._tree:
+            self._deferred.append((self._added, indices, priorities))
+
+    def keep_in(self, folder: str | os.PathLike[str]) -> None:
+        """Let frames move to files in this folder, so that the replay can outgrow the memory."""
+        folder = Path(folder).resolve()
+        if self._has_folder and folder != self._files.folder:
+            raise ValueError(f"this replay is already kept in {self._files.folder}")
+        self._files.folder, self._has_folder = folder, True
+
+    def save(self, path: str | os.PathLike[str]) -> list[Path]:
+        """Write what is new to the replay's folder (by default the one of `path`), then `path`.
+
+        Returns the files in that folder that `load(path)` needs. They are the caller's to remove.
+        """
+        path = Path(path).resolve()
+        if not self._has_folder:
+            self.keep_in(path.parent)
+        places = self._write_frames(with_filling=True)
+        self._write_index()
+        self._background.submit(self._files.mapped.cache_clear).result()  # so all reads are done
+        header = {
+            "format_version": _FORMAT_VERSION,
+            "layout": self._layout,
+            "folder": os.path.relpath(self._files.folder, path.parent),
+            "added": self._added,
+            "index_files": self._index_files,
+            "streams": [(int(stream.address), stream.newest) for stream in self._streams.values()],
+            "max_priority": self._max_priority,
+            "deferred": [(at, *(np.asarray(x).tolist() for x in xs)) for at, *xs in self._deferred],
+            "rng": self._rng.bit_generator.state,
+        }
+        shares = self._tree.levels[0].reshape(-1)[: len(self)] if self._tree else np.zeros(0)
+        arrays = dict(previous=self._frames.previous, places=places, shares=shares)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _write_synced(path, [_packed(header=json.dumps(header).encode(), **arrays)])
+        keys = _files_of(places) | {key for key, _ in self._index_files}
+        self._files.unsaved -= keys
+        return [self._files.path(key) for key in sorted(keys)]
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Become the saved replay, with all episodes cut off. Damage raises before any change."""
+        path = Path(path).resolve()
+        with path.open("rb") as file:
+            saved = dict(np.load(file))
+        header = json.loads(saved["header"].item())
+        if header["format_version"] > _FORMAT_VERSION:
+            raise ValueError(f"{path} was written by a newer version of the replay")
+        if header["layout"] != self._layout:
+            raise ValueError(f"{path} holds {header['layout']}, not {self._layout}")
+        files = _Files((path.parent / header["folder"]).resolve())
+        for key in _files_of(saved["places"]) | {key for key, _ in header["index_files"]}:
+            files.verify(key)
+
+        self._files, self._has_folder = files, True
+        self._frames.load(files, saved["previous"], saved["places"])
+        self._added, self._index_files = header["added"], header["index_files"]
+        self._read_index()
+        # Under names that no row can have, the streams only wait to be overwritten.
+        self._streams = OrderedDict((object(), _Stream(*stream)) for stream in header["streams"])
+        self._max_priority, self._deferred = header["max_priority"], header["deferred"]
+        self._rng.bit_generator.state = header["rng"]
+        if self._tree:
+            self._tree.fill(saved["shares"])
+
+    def _columns(self) -> dict[str, np.ndarray]:
+        """The parts of the index that never change once a transition is added."""
+        names = ("actions", "rewards", "terminated", "addresses")
+        return {name: getattr(self, f"_{name}") for name in names}
+
+    def _index_bytes(self) -> int:
+        arrays = [*self._columns().values(), self._successors]
+        return sum(array.nbytes for array in arrays + (self._tree.levels if self._tree else []))
+
+    def _write_frames(self, with_filling: bool) -> np.ndarray:
+        places = self._frames.write(self._files, with_filling)
+        spent = self._files.unsaved - _files_of(places) - {key for key, _ in self._index_files}
+        self._files.unsaved -= spent
+        self._background.submit(self._files.remove, spent)  # after the reads that are waiting
+        return places
+
+    def _write_index(self) -> None:
+        oldest = self._added - len(self)
+        self._index_files = [(key, end) for key, end in self._index_files if end > oldest]
+        first = self._index_files[-1][1] if self._index_files else oldest
+        if count := self._added - first:
+            # A link is stored with the later transition, as the earlier one may be written already.
+            successors = self._successors[: len(self)]
+            rows = (successors - np.int64(first)) % self.capacity
+            linked = np.flatnonzero((successors != _NONE) & (rows < count))
+            predecessors = np.full(count, _NONE, np.int32)
+            predecessors[rows[linked]] = linked
+            slots = np.arange(first, self._added) % self.capacity
+            columns = {name: column[slots] for name, column in self._columns().items()}
+            key = self._files.write([_packed(predecessors=predecessors, **columns)])
+            self._index_files.append((key, self._added))
+
+    def _read_index(self) -> None:
+        for key, end in self._index_files:
+            with np.load(self._files.path(key)) as saved:
+                predecessors = saved["predecessors"]
+                slots = np.arange(end - len(predecessors), end) % self.capacity
+                for name, column in self._columns().items():
+                    column[slots] = saved[name]
+            self._successors[slots] = _NONE
+            self._successors[predecessors[predecessors != _NONE]] = slots[predecessors != _NONE]
+
+    def _settle_priorities(self) -> None:
+        while self._deferred and self._deferred[0][0] < self._added:
+            self.update_priorities(*self._deferred.pop(0)[1:])
 
     def _as_frames(self, name: str, obs: ArrayLike, count: int) -> np.ndarray:
         obs = _checked(name, obs, (count, *self._obs_shape))
@@ -387,6 +703,7 @@ class Replay:
             raise ValueError("the replay is empty")
         if batch_size < 1 or length < 1:
             raise ValueError(f"cannot draw {batch_size} samples of {length} steps")
+        self._settle_priorities()
         slots = np.empty((batch_size, length), np.int64)
         if self._tree:
             strata = (np.arange(batch_size) + self._rng.random(batch_size)) / batch_size
@@ -413,7 +730,7 @@ class Replay:
         discounts = np.where(self._terminated[slots[:, -1]], 0, gamma ** mask.sum(axis=1))
         rewards, discounts = rewards.astype(np.float32), discounts.astype(np.float32)
         first, last = self._frames.history(self._addresses[slots.T[[0, -1]]], self._stack + 1)
-        read = self._frames.reader(np.stack([first[:, :-1], last[:, 1:]]))
+        read = self._frames.reader(np.stack([first[:, :-1], last[:, 1:]]), self._files)
 
         def finish() -> Batch:
             obs, next_obs = self._as_obs(read())
@@ -427,3 +744,21 @@ def _checked(name: str, values: ArrayLike, shape: tuple[int, ...]) -> np.ndarray
     if values.shape != shape:
         raise ValueError(f"{name} has shape {values.shape}, but {shape} was expected")
     return values
+
+
+def _files_of(places: np.ndarray) -> set[int]:
+    return set(np.unique(places[:, 0]).tolist()) - {_NONE}
+
+
+def _packed(**arrays: Any) -> memoryview:
+    np.savez(content := io.BytesIO(), **arrays)
+    return content.getbuffer()
+
+
+def _write_synced(path: Path, parts: Iterable[Any]) -> None:
+    partial = path.with_name(f".partial-{path.name}")
+    with partial.open("wb") as file:
+        file.writelines(parts)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)

@@ -1,13 +1,17 @@
 """The replay against a plain list of whole transitions."""
 
 import itertools
+import tempfile
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import replay
 from replay import Replay
 
 GAMMA = 0.5
@@ -28,7 +32,8 @@ class World:
     """Streams of numbered frames, fed both to a replay and to a list."""
 
     def __init__(self, capacity, stack, **options):
-        self.replay = Replay(capacity, (stack, 1, 1), np.int32, stacked=True, seed=0, **options)
+        self.make = partial(Replay, capacity, (stack, 1, 1), np.int32, stacked=True, **options)
+        self.replay = self.make(seed=0)
         self.stack, self.log, self.obs, self.frames = stack, [], {}, itertools.count(1)
 
     def add(self, events):
@@ -52,6 +57,13 @@ class World:
             [t.event == "truncated" for t in new],
             [t.stream for t in new],
         )
+
+    def restart(self, path):
+        """The streams go on from the same observations, but no window may join the two parts."""
+        self.replay = self.make()
+        self.replay.load(path)
+        for newest in {transition.stream: transition for transition in self.log}.values():
+            newest.event = "gap" if newest.event == "step" else newest.event
 
     def window(self, index, length):
         window = []
@@ -88,8 +100,7 @@ class World:
         return set(batch.indices) == set(held)
 
 
-@settings(max_examples=150)
-@given(
+CASES = dict(
     capacity=st.integers(1, 60),
     stack=st.sampled_from([1, 2, 4, 14, 30]),  # some span several blocks
     length=st.integers(1, 6),
@@ -105,11 +116,37 @@ class World:
         max_size=40,
     ),
 )
+
+
+@settings(max_examples=150)
+@given(**CASES)
 def test_replay_agrees_with_a_list(capacity, stack, length, compress, alpha, calls):
     world = World(capacity, stack, compress=compress, alpha=alpha)
     for events in calls:
         world.add(events)
         world.check(length, draws=12)
+
+
+@settings(max_examples=80)
+@given(**CASES, random=st.randoms(use_true_random=False), in_blocks=st.booleans())
+def test_saves_and_restarts_agree_with_a_list(
+    capacity, stack, length, compress, alpha, calls, random, in_blocks
+):
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(replay, "_FILE_BYTES", 100)
+        patch.setattr(replay, "_RESIDENT_BYTES", 300)
+        patch.setattr(replay, "_SMALL_FRAME", 0 if in_blocks else 100)
+        world, path = World(capacity, stack, compress=compress, alpha=alpha), Path(folder, "save")
+        world.replay.keep_in(path.parent / "files")
+        for events in calls:
+            world.add(events)
+            if (chance := random.random()) < 0.3:
+                needed = world.replay.save(path)
+                for spare in set(path.resolve().parent.glob("files/*")) - set(needed):
+                    spare.unlink()
+            if chance < 0.1:
+                world.restart(path)
+            world.check(length, draws=12)
 
 
 @pytest.mark.parametrize("num_envs", [1, 3])
