@@ -36,6 +36,10 @@ class Args(frugalrl.RunArgs):
     """on Atari, learn as if a lost life ended the episode"""
     clip_rewards: Literal["atari", "always", "never"] = "atari"
     """where to learn from the sign of the reward alone"""
+    frame_size: tuple[Count, ...] | None = None
+    """height and width to resize pictures to; by default 84 84 on Atari, and elsewhere their own"""
+    frame_stack: Count | None = None
+    """how many of the last pictures make an observation; by default 4 on Atari, and elsewhere 1"""
 
     conv_channels: tuple[Count, ...] = (32, 64, 64)
     """channels of each convolution; flat observations skip the convolutions"""
@@ -190,6 +194,8 @@ class Model(struct.PyTreeNode):
         x = to_float(obs)
         if self.network.args.normalize_pixels and x.ndim > 2:
             x = jnp.clip((x - self.pixel_mean) * self.pixel_scale, -5, 5)
+        elif x.ndim > 2 and obs.dtype != np.uint8:
+            x = x * self.pixel_scale
         return jnp.asarray(self.network.apply(self.params, x))
 
 
@@ -218,12 +224,17 @@ def init_state(args: Args, num_actions: int, obs: np.ndarray) -> State:
 
 def fit_pixel_statistics(model: Model, replay: Replay) -> Model:
     """Small moving things, such as a ball, then stand out from the background."""
-    moments = np.zeros((2, *model.pixel_mean.shape))
+    moments, white = np.zeros((2, *model.pixel_mean.shape)), 0.0
     for _ in range(batches := 64):
-        x = to_float(replay.sample(32).obs).astype(np.float64)
+        obs = replay.sample(32).obs
+        x = to_float(obs).astype(np.float64)
         moments += np.stack([x.mean(axis=0), (x * x).mean(axis=0)])[:, None] / batches
-    mean, variance = moments[0], moments[1] - moments[0] ** 2
-    scale = np.maximum(variance, 0.05**2) ** -0.5  # the floor is for pixels that never changed
+        # Other types have no known range: floats may end at 1 or 255, integers anywhere.
+        white = 1.0 if obs.dtype == np.uint8 else max(white, float(np.abs(obs).max()))
+    mean, variance, white = moments[0], moments[1] - moments[0] ** 2, white or 1.0
+    if not model.network.args.normalize_pixels:
+        return model.replace(pixel_scale=jnp.full_like(model.pixel_scale, 1 / white))
+    scale = np.maximum(variance, (0.05 * white) ** 2) ** -0.5  # for pixels that never changed
     return model.replace(pixel_mean=jnp.asarray(mean), pixel_scale=jnp.asarray(scale))
 
 
@@ -321,6 +332,8 @@ def make_envs(args: Args, num_envs: int) -> Envs:
         actions="discrete",
         max_episode_steps=args.max_episode_steps,
         episodic_life=args.episodic_life,
+        frame_size=args.frame_size,
+        frame_stack=args.frame_stack,
     )
 
 
@@ -328,7 +341,7 @@ def make_replay(args: Args, envs: Envs) -> Replay:
     return Replay(
         args.buffer_size,
         envs.obs.shape[1:],
-        envs.obs.dtype,
+        jax.dtypes.canonicalize_dtype(envs.obs.dtype),  # the network sees no more than 32 bits
         stacked=envs.stacked,
         compress=args.compress_replay and envs.obs.ndim > 2,
         alpha=args.priority_alpha if args.prioritized_replay else 0,
@@ -336,18 +349,26 @@ def make_replay(args: Args, envs: Envs) -> Replay:
     )
 
 
+def lower_update(args: Args, envs: Envs) -> jax.stages.Lowered:
+    """The update on shapes alone, from which the memory is planned."""
+    state = init_state.eval_shape(args, envs.num_actions, envs.obs)
+    return update.lower(args, state, make_replay(args, envs).blank_batch(args.batch_size))
+
+
 def train(args: Args) -> None:
     with make_envs(args, args.num_envs) as envs, Run(args, envs) as run:
+        run.plan_memory(lower_update, make_replay)
         state = init_state(args, envs.num_actions, envs.obs)
         replay, actor = make_replay(args, envs), Actor(args, envs, run, state.model)
-        needs_statistics = args.normalize_pixels and envs.obs.ndim > 2
-        td_errors: list[tuple[np.ndarray, jax.Array]] = []
+        state = run.restore(state, replay=replay, actor=actor)
+        eval_policy = partial(policy, epsilon=args.end_e)
+        run.evaluate_if_due(eval_policy, state.model)  # one that a stop cut short
+        fits_pixels = envs.obs.ndim > 2 and (args.normalize_pixels or envs.obs.dtype != np.uint8)
 
         while run.keep_going(state):
             due = update_steps(args, run.step)
-            if due and needs_statistics:
+            if due and run.updates == 0 and fits_pixels:
                 state = state.replace(model=fit_pixel_statistics(state.model, replay))
-                needs_statistics = False
 
             with run.timed("replay"):  # the batches are decompressed while the environments step
                 beta = linear_schedule(args.priority_beta, 1, args.total_timesteps, run.step)
@@ -360,8 +381,7 @@ def train(args: Args) -> None:
                 )
                 batches = [future.result() for future in prefetched]
 
-            # JAX only starts these updates, so their errors are read a round later.
-            earlier_td_errors, td_errors, losses = td_errors, [], []
+            losses = []
             for step, batch in zip(due, batches, strict=True):
                 with run.timed("transfer"):
                     obs, next_obs = jax.device_put((batch.obs, batch.next_obs))
@@ -370,16 +390,12 @@ def train(args: Args) -> None:
                     state, errors, metrics = update(args, state, batch)
                     if step % args.target_network_frequency < args.train_frequency:
                         state = update_target(args, state)
-                td_errors.append((batch.indices, errors))
+                replay.defer_priorities(batch.indices, errors)  # JAX has only started the update
                 losses.append(metrics)
 
             gauges = {"replay/size": len(replay), "replay/bytes": replay.nbytes}
             run.record(new, losses, {"charts/epsilon": epsilon_at(args, run.step), **gauges})
-            if args.prioritized_replay and args.priority_alpha > 0:
-                with run.timed("replay"):
-                    for indices, errors in earlier_td_errors:
-                        replay.update_priorities(indices, np.asarray(errors))
-            run.evaluate_if_due(partial(policy, epsilon=args.end_e), state.model)
+            run.evaluate_if_due(eval_policy, state.model)
 
 
 def evaluate(args: Args) -> None:

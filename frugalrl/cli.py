@@ -6,8 +6,8 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from frugalrl import flags, folder
-from frugalrl.errors import UsageError
+from frugalrl import config, flags, folder
+from frugalrl.errors import UsageError, explanation
 from frugalrl.flags import ArgsT
 
 Presets = Mapping[str, Mapping[str, Any]]
@@ -27,6 +27,11 @@ def main(
         sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
+    except Exception as error:
+        if explanation(error) is None:
+            raise
+        print(f"error: {explanation(error)}", *getattr(error, "__notes__", []), file=sys.stderr)
+        sys.exit(1)
 
 
 def read_args(args_type: type[ArgsT], presets: Presets, argv: list[str]) -> ArgsT:
@@ -40,7 +45,7 @@ def read_args(args_type: type[ArgsT], presets: Presets, argv: list[str]) -> Args
     if preset is not None:
         raise UsageError("--preset does not go with --evaluate, which uses the run's own settings")
     run_dir, _ = folder.locate_model(evaluated)
-    settings = folder.read_learning_settings(run_dir)
+    settings = config.learning_settings(config.read(run_dir, "--evaluate"))
     if foreign := settings.keys() - {field.name for field in dataclasses.fields(args_type)}:
         raise UsageError(
             f"--evaluate {evaluated}: that run has {flags.flag(min(foreign))}, which this script "

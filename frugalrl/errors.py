@@ -1,2 +1,39 @@
+"""Failures that end the program with a message in place of a traceback."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+ErrorT = TypeVar("ErrorT", bound=BaseException)
+
+
 class UsageError(Exception):
     """Bad input. The message names the flag or file; the program prints it and exits with 2."""
+
+
+def explain(error: ErrorT, message: str) -> ErrorT:
+    """Give `main` a message to print before it exits with 1. Callers still catch the same type."""
+    vars(error)["frugalrl_explanation"] = message
+    return error
+
+
+def explanation(error: BaseException) -> str | None:
+    return vars(error).get("frugalrl_explanation")
+
+
+def not_finite(message: str) -> FloatingPointError:
+    return explain(FloatingPointError(message), message)
+
+
+@contextmanager
+def blaming(culprit: str) -> Iterator[None]:
+    """Explain whatever the user's code raises in this block, with the line that raised it."""
+    try:
+        yield
+    except Exception as error:
+        if explanation(error) is None and not isinstance(error, UsageError):
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            cause = f"{type(error).__name__}: {error} ({place.filename}, line {place.lineno})"
+            explain(error, f"{culprit} raised {cause}")
+        raise

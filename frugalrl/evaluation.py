@@ -61,7 +61,7 @@ def evaluate_saved(args: RunArgs, envs: Envs, policy: Policy, untrained_model: A
     if args.evaluate is None or args.eval_episodes == 0:
         raise UsageError("--evaluate needs a run's folder, and --eval-episodes of 1 or more")
     run_dir, model_path = folder.locate_model(args.evaluate)
-    model = trees.load(model_path, untrained_model)
+    model = jax.device_put(trees.load(model_path, untrained_model))
     video_path = None
     if args.capture_video:
         video.check_rendering(envs)

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -46,7 +47,15 @@ class RunArgs:
     exp_name: str | None = None
     """name of the experiment; by default the script's name"""
     run_dir: str | None = None
-    """the run's folder; by default a new one under runs/"""
+    """the run's folder, to start or to continue; by default one under runs/"""
+    checkpoint_seconds: NonNegative | None = None
+    """time between checkpoints; by default 120, or more where saves would cost over 0.5%"""
+    keep_checkpoints: Count = 5
+    """how many of the newest checkpoints stay on disk"""
+    resume_from: Whole | None = None
+    """go back to the kept checkpoint of this step"""
+    dry_run: bool = False
+    """print the settings and the memory plan, and train nothing"""
     max_seconds: Positive | None = None
     """save and stop after this much wall time"""
     log_interval: Count = 2_000
@@ -100,6 +109,11 @@ def learning_settings(args: RunArgs) -> dict[str, Any]:
     return {name: value for name, value in vars(args).items() if name not in _BOOKKEEPING}
 
 
+def spelled(value: Any) -> str:
+    """A flag's value as it is typed."""
+    return " ".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
+
+
 def peek(argv: Sequence[str], name: str) -> str | None:
     """The value of one flag that decides the defaults of the others."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
@@ -123,10 +137,15 @@ def parse(args_type: type[ArgsT], defaults: Mapping[str, Any], argv: Sequence[st
         )
 
     default = args_type(**defaults)
-    switches = {flag(name) for name, hint in get_type_hints(args_type).items() if hint is bool}
-    return tyro.cli(
-        args_type, args=_fold_switches(argv, switches), default=default, registry=registry
-    )
+    hints = get_type_hints(args_type)
+    switches = {flag(name) for name, hint in hints.items() if hint is bool}
+    lists = {flag(name) for name, hint in hints.items() if _is_list_of_numbers(hint)}
+    argv = _unfold_lists(_fold_switches(argv, switches), lists)
+    return tyro.cli(args_type, args=argv, default=default, registry=registry)
+
+
+def _is_list_of_numbers(hint: Any) -> bool:
+    return hint in (tuple[int, ...], tuple[int, ...] | None, tuple[float, ...])
 
 
 def _ranges(hint: Any) -> Iterator[Range]:
@@ -159,3 +178,22 @@ def _fold_switches(argv: Sequence[str], switches: set[str]) -> list[str]:
             elif not (last in switches and part.lower() in ("true", "1")):
                 folded.append(part)
     return folded
+
+
+def _unfold_lists(argv: Sequence[str], lists: set[str]) -> list[str]:
+    """Turn `--sizes=[64, 64]`, as wandb sweeps pass it, and `--frame-size 96x64` into words."""
+    unfolded: list[str] = []
+    in_list = False
+    for word in argv:
+        if word.startswith("--"):
+            name, _, values = word.partition("=")
+            in_list = name.replace("_", "-") in lists
+            unfolded.append(name if in_list else word)
+        else:
+            values = word
+            unfolded += [] if in_list else [word]
+        if in_list:
+            if re.search(r"\d,0\d\d\b|\b\d,\d{3}\b", values):
+                raise UsageError(f"{name} {values}: is that one number or several? Use spaces.")
+            unfolded += re.findall(r"[^\s,x()\[\]]+", values)
+    return unfolded

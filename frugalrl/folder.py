@@ -1,73 +1,140 @@
-"""A run's folder: its name, and the files that describe the run."""
+"""Which folder a command's run lives in, and the claim that keeps other processes out of it."""
 
+import fcntl
 import hashlib
-import importlib.metadata
-import inspect
 import itertools
 import json
-import platform
 import re
+import shlex
 import shutil
-import subprocess
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO
 
-import jax
-
+from frugalrl import config, files
 from frugalrl.errors import UsageError
 from frugalrl.flags import RunArgs, learning_settings
 
-FORMAT_VERSION = 1
 BEST_MODEL = "best_model.npz"
 FINAL_MODEL = "final_model.npz"
-_LIBRARIES = ["frugalrl", "jax", "flax", "optax", "numpy", "envpool", "gymnasium", "ale-py", "lz4"]
+METRICS = "metrics.jsonl"
+EVENTS = "events.out.tfevents."
+SUMMARY = "summary.json"
+ERROR = "traceback.txt"
+CHECKPOINTS = "checkpoints"
+_LOCK = ".lock"
 
 
-def script_of(args: RunArgs) -> Path:
-    return Path(inspect.getfile(type(args))).resolve()
+class RunFolder:
+    """Finds and checks the folder. Nothing is written before `create`."""
 
+    def __init__(self, args: RunArgs, resumable: bool) -> None:
+        self._args, self._resumable = args, resumable
+        self._lock: IO[bytes] | None = None
+        self._found: set[Path] | None = None  # what it held, if it was there before `create`
+        self.path = Path(args.run_dir).expanduser() if args.run_dir else _default_path(args)
+        if not resumable and not args.run_dir:  # such a script starts a new run each time
+            numbered = (Path(f"{self.path}-{number}") for number in itertools.count(2))
+            self.path = next(p for p in itertools.chain([self.path], numbered) if not p.exists())
+        self.earlier: config.Config | None = None  # of the run that is there already
+        try:
+            self._check()
+            if self.earlier and not args.dry_run:
+                self._claim()
+        except OSError as error:
+            raise UsageError(f"--run-dir: cannot use the run's folder: {error}") from error
 
-def experiment_name(args: RunArgs) -> str:
-    return args.exp_name or script_of(args).stem
+    def create(self, protocol: str) -> config.Config:
+        """Make the folder if need be, and describe this command in it."""
+        try:
+            if not self.earlier:
+                self._found = set(self.path.iterdir()) if self.path.exists() else None
+                self.path.mkdir(parents=True, exist_ok=True)
+                self._claim()
+            described = config.write(self.path, self._args, protocol, self.earlier)
+            if self._resumable:
+                (self.path / CHECKPOINTS).mkdir(exist_ok=True)
+            self._copy_script()
+        except OSError as error:
+            raise UsageError(f"--run-dir: cannot make the run's folder: {error}") from error
+        return described
 
+    def undo_create(self) -> None:
+        """Take back a new run that could not start."""
+        for path in set(self.path.iterdir()) - (self._found or set()):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        if self._found is None:
+            self.path.rmdir()
 
-def create(args: RunArgs) -> Path:
-    """Make the run's folder. An earlier run is never written over."""
-    try:
-        if args.run_dir is None:
-            return _create_numbered(Path("runs") / _default_name(args))
-        path = Path(args.run_dir).expanduser()
-        for name in ("config.json", "metrics.jsonl", script_of(args).name):
-            if (path / name).exists():
-                raise UsageError(f"--run-dir {path} already holds {name}. Choose another folder.")
-        path.mkdir(parents=True, exist_ok=True)
-        return path
-    except OSError as error:
-        raise UsageError(f"--run-dir: cannot make the run's folder: {error}") from error
+    def release(self) -> None:
+        if self._lock:
+            self._lock.close()
 
+    def is_finished(self) -> bool:
+        """Whether the run there has done all that this command asks for."""
+        with suppress(FileNotFoundError, ValueError):
+            summary = json.loads((self.path / SUMMARY).read_bytes())
+            return summary["finished"] and summary["global_step"] >= self._args.total_timesteps
+        return False
 
-def describe(path: Path, args: RunArgs, protocol: str) -> None:
-    """Write config.json and a copy of the script."""
-    script = script_of(args)
-    shutil.copyfile(script, path / script.name)
-    versions = {"python": platform.python_version()}
-    for library in _LIBRARIES:
-        with suppress(importlib.metadata.PackageNotFoundError):  # a clone that is not installed
-            versions[library] = importlib.metadata.version(library)
-    learning = learning_settings(args)
-    config = {
-        "format_version": FORMAT_VERSION,
-        "script": script.name,
-        "settings": vars(args),
-        "learning_flags": list(learning),
-        "protocol": protocol,
-        "device": jax.devices()[0].device_kind,
-        "versions": versions,
-        "git_commit": _git_commit(script.parent),
-    }
-    write_json(path / "config.json", config)
+    def hint_at_older_script(self) -> str | None:
+        """How to continue a run that differs from this new one only in its script's text."""
+        if self.earlier or self._args.run_dir:
+            return None
+        others = self.path.parent.glob(f"{self.path.name.rpartition('__')[0]}__*/{CHECKPOINTS}")
+        for other in sorted(others, key=lambda path: path.stat().st_mtime, reverse=True):
+            with suppress(UsageError):
+                theirs = config.read(other.parent, "--run-dir")
+                same_length = theirs["settings"]["total_timesteps"] == self._args.total_timesteps
+                is_same = same_length and not config.differences(theirs, self._args)
+                if is_same and other.parent != self.path:
+                    return (
+                        "The script has changed, so this is a new run. To continue the old one, "
+                        f"add --run-dir {shlex.quote(str(other.parent))}"
+                    )
+        return None
+
+    def _check(self) -> None:
+        where = f"--run-dir {self.path}"
+        if self._resumable and (self.path / config.NAME).exists():
+            self.earlier = config.read(self.path, "--run-dir")
+            if differences := config.differences(self.earlier, self._args):
+                raise UsageError(
+                    f"{where} holds another run: {'; '.join(differences)}. "
+                    "Repeat that run's flags, or choose another folder."
+                )
+            return
+        script = config.script_of(self._args).name
+        ours = (config.NAME, METRICS, SUMMARY, CHECKPOINTS, BEST_MODEL, script)
+        for path in sorted(self.path.iterdir()) if self.path.exists() else []:
+            if path.name in ours or path.name.startswith(EVENTS):
+                raise UsageError(f"{where} already holds {path.name}. Choose another folder.")
+        if self._args.resume_from is not None:
+            raise UsageError(f"--resume-from: there is no run to resume in {self.path}")
+
+    def _claim(self) -> None:
+        """The system ends the lock with the process, however that ends."""
+        self._lock = (self.path / _LOCK).open("ab")
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_taken = not self.earlier and (self.path / config.NAME).exists()  # since `_check`
+        except BlockingIOError:
+            is_taken = True
+        if is_taken:
+            self.release()
+            raise UsageError(
+                f"{self.path} is in use by another process. Wait for it, or give this run "
+                "another --run-dir or --exp-name."
+            )
+
+    def _copy_script(self) -> None:
+        script = config.script_of(self._args)
+        copy = self.path / script.name
+        if copy.exists() and copy.read_bytes() != script.read_bytes():
+            names = (copy.with_stem(f"{copy.stem}_earlier_{n}") for n in itertools.count(1))
+            copy.rename(next(name for name in names if not name.exists()))
+        if not copy.exists():
+            files.copy(script, copy)
 
 
 def locate_model(evaluated: str) -> tuple[Path, Path]:
@@ -76,53 +143,8 @@ def locate_model(evaluated: str) -> tuple[Path, Path]:
     return (path.parent, path) if path.is_file() else (path, path / BEST_MODEL)
 
 
-def read_learning_settings(path: Path) -> dict[str, Any]:
-    try:
-        config = json.loads((path / "config.json").read_bytes())
-        if config["format_version"] > FORMAT_VERSION:
-            raise UsageError(f"--evaluate {path}: that run was made by a newer FrugalRL")
-        settings = {name: config["settings"][name] for name in config["learning_flags"]}
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UsageError(
-            f"--evaluate {path}: not a run's folder, as it has no readable config.json ({error})"
-        ) from error
-    return {name: tuple(v) if isinstance(v, list) else v for name, v in settings.items()}
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A path to write to, moved into place afterwards, so that no reader sees half a file."""
-    partial = path.with_name(f".partial-{path.name}")
-    yield partial
-    partial.replace(path)
-
-
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    with replacing(path) as partial:
-        partial.write_text(json.dumps(content, indent=2, default=str) + "\n", encoding="utf-8")
-
-
-def _default_name(args: RunArgs) -> str:
+def _default_path(args: RunArgs) -> Path:
     settings = json.dumps(learning_settings(args), sort_keys=True, default=str)
-    digest = hashlib.sha256(settings.encode() + script_of(args).read_bytes()).hexdigest()[:8]
-    name = f"{experiment_name(args)}__{args.env_id}__{args.seed}__{digest}"
-    return re.sub(r"[^\w.-]", "-", name)
-
-
-def _create_numbered(base: Path) -> Path:
-    base.parent.mkdir(exist_ok=True)
-    path, numbers = base, itertools.count(2)
-    while True:
-        try:
-            path.mkdir()
-            return path
-        except FileExistsError:
-            path = base.with_name(f"{base.name}-{next(numbers)}")
-
-
-def _git_commit(directory: Path) -> str | None:
-    if shutil.which("git") is None:
-        return None
-    command = ["git", "rev-parse", "--verify", "--quiet", "HEAD"]
-    result = subprocess.run(command, cwd=directory, capture_output=True, text=True, check=False)
-    return result.stdout.strip() or None
+    digest = hashlib.sha256(settings.encode() + config.script_of(args).read_bytes()).hexdigest()
+    name = f"{config.experiment_name(args)}__{args.env_id}__{args.seed}__{digest[:8]}"
+    return Path("runs") / re.sub(r"[^\w.-]", "-", name)

@@ -11,24 +11,30 @@ from rich.progress import BarColumn, Progress, TextColumn
 _SECONDS_BETWEEN_LINES = 15
 _SECONDS_BETWEEN_REDRAWS = 0.5
 
+_console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def say(message: RenderableType) -> None:
+    _console.print(message)
+
+
+def warn(message: str) -> None:
+    print(f"warning: {message}", file=sys.stderr, flush=True)
+
 
 class Display:
-    def __init__(self, total_steps: int) -> None:
+    def __init__(self, total_steps: int, step: int) -> None:
         self._total_steps = total_steps
-        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._bar = None
         self._period: float = _SECONDS_BETWEEN_LINES
         if sys.stdout.isatty():
             columns = BarColumn(None), TextColumn("{task.description}", markup=False)
-            self._bar = Progress(*columns, console=self._console, auto_refresh=False, expand=True)
-            self._task = self._bar.add_task("starting", total=total_steps)
+            self._bar = Progress(*columns, console=_console, auto_refresh=False, expand=True)
+            self._task = self._bar.add_task("starting", total=total_steps, completed=step)
             self._bar.start()
             self._period = _SECONDS_BETWEEN_REDRAWS
         self._scores: deque[float] = deque(maxlen=20)
-        self._recent = deque([(time.monotonic(), 0)], maxlen=20 if self._bar else 1)
-
-    def say(self, message: RenderableType) -> None:
-        self._console.print(message)
+        self._recent = deque([(time.monotonic(), step)], maxlen=20 if self._bar else 1)
 
     def advance(self, step: int, scores: list[float]) -> None:
         self._scores.extend(scores)
@@ -53,4 +59,4 @@ class Display:
         if self._bar:
             self._bar.update(self._task, completed=step, description=text, refresh=True)
         else:
-            self.say(text)
+            say(text)

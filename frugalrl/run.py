@@ -1,85 +1,179 @@
-"""A run's life: its folder, its step count, what it logs, when it evaluates and when it stops."""
+"""A run's life: its step count, and when it logs, evaluates, saves and stops."""
 
+import errno
 import math
-import signal
-import threading
-from collections import defaultdict
+import traceback
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
-from typing import Any, Self
+from contextlib import AbstractContextManager, ExitStack, suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Self, TypeVar
 
 import jax
 import numpy as np
 
-from frugalrl import evaluation, folder, timing, trees, video
+from frugalrl import errors, evaluation, files, folder, memory, timing, tracking, trees, video
 from frugalrl.envs import Envs, Step
-from frugalrl.flags import RunArgs
-from frugalrl.progress import Display
-from frugalrl.tracking import Tracker
+from frugalrl.errors import UsageError
+from frugalrl.flags import RunArgs, flag, spelled
+from frugalrl.folder import RunFolder
+from frugalrl.progress import Display, say, warn
+from frugalrl.saving import Saver
+from frugalrl.stopping import Stopper
 
 MIN_AUTOMATIC_EVAL_INTERVAL = 100_000
 PROFILED_UPDATES = 50
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+StateT = TypeVar("StateT")
+
+
+@dataclass
+class _Progress:
+    """The run's own part of a checkpoint."""
+
+    step: int = 0
+    updates: int = 0
+    restarts: int = 0
+    loss_sums: dict[str, list[float]] = field(
+        default_factory=dict
+    )  # and counts, since the last row
+    best_score: float | None = None
+    evaluated_at: int = 0
+    evaluation_steps: int = 0  # that the last one took
+    seconds: dict[str, float] = field(default_factory=dict)  # the time table, up to this process
+    learning_steps: int = 0  # outside warm-ups, likewise
+    envs: Any = None
+
+
+class _NothingToDo(BaseException):
+    """Leaves the script's `with` block, and goes no further."""
 
 
 class Run:
-    """Wraps a script's loop. Each round calls `keep_going`, `record` and `evaluate_if_due`."""
+    """Wraps a script's loop. Each round calls `keep_going`, `record` and `evaluate_if_due`.
+
+    A script that calls `restore` before its loop has checkpoints, and continues where it stopped.
+    """
 
     def __init__(self, args: RunArgs, envs: Envs) -> None:
         self.step = 0  # agent steps, summed over all environments
         self._args, self._envs = args, envs
+        self._progress = _Progress()
         self._clock = timing.Clock()
-        self._signal: int | None = None
+        self._stopper = Stopper(args.max_seconds)
+        self._closing = ExitStack()
+        self._folder: RunFolder | None = None
+        self._saver: Saver | None = None
+        self._saved_at: tuple[int, int] | None = None  # step and evaluated_at of the checkpoint
+        self._is_open = self._was_finished = self._evaluation_cut_short = False
         self._state: Any = None
         self._model: Any = None
 
-        self._updates = 0
         self._running_updates: Sequence[Mapping[str, Any]] = []
-        self._losses: defaultdict[str, list[float]] = defaultdict(list)
-        self._last_log = (0, self._clock.seconds())
         self._warm_up: tuple[int, dict[str, float]] | None = None  # step and clock at its end
         self._profiler = ExitStack()
         self._profile_until = math.inf
 
-        self._evaluates = args.eval_interval != 0 and args.eval_episodes != 0
-        self._next_evaluation = args.eval_interval or MIN_AUTOMATIC_EVAL_INTERVAL
-        self._best_score: float | None = None
-
     def __enter__(self) -> Self:
         if self._args.capture_video:
             video.check_rendering(self._envs)
-        self.dir = folder.create(self._args)
-        self._tracker = Tracker(self.dir, self._args)
-        protocol = f"{self._envs.protocol}; time limit {self._envs.time_limit or 'none'}"
-        folder.describe(self.dir, self._args, protocol)
-        self._tracker.log_code(self.dir)
-        self._display = Display(self._args.total_timesteps)
-        self._display.say(f"Run folder: {self.dir}\nDevice: {jax.devices()[0].device_kind}")
-        self._display.say(f"Environment: {protocol}")
-        # A handler that only sets a flag cannot tear a step or a file in two.
-        in_main_thread = threading.current_thread() is threading.main_thread()
-        signals = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
-        self._old_handlers = {number: signal.signal(number, self._on_signal) for number in signals}
+        if self._args.track:
+            tracking.check_wandb_login()
+        self._closing.enter_context(self._stopper)
         return self
 
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        try:
-            self._profiler.close()
-            self._display.close(self.step)
-            self._wrap_up(failed=error_type is not None)
-        finally:
-            self._tracker.close(exit_code=int(error_type is not None))
-            for number, handler in self._old_handlers.items():
-                signal.signal(number, handler)
-        if self._signal is not None and error_type is None:
-            raise SystemExit(128 + self._signal)
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
+        with self._closing:
+            if self._is_open:
+                self._close(error)
+        if self._stopper.signal is not None and error is None:
+            raise SystemExit(128 + self._stopper.signal)
+        return isinstance(error, _NothingToDo)
+
+    @property
+    def dir(self) -> Path:
+        """The run's folder. A script that calls `restore` may use it from then on."""
+        self._need_folder()
+        assert self._folder
+        return self._folder.path
+
+    @property
+    def updates(self) -> int:
+        return self._progress.updates
 
     def timed(self, phase: str) -> AbstractContextManager[None]:
         """Charge the time in this block to a row of the time table."""
         return self._clock.timed(phase)
 
+    def plan_memory(
+        self, lower_update: memory.LowerUpdate, make_replay: memory.MakeReplay | None = None
+    ) -> None:
+        """Refuse a run that cannot fit. Call it before making the state and the replay."""
+        args, run_folder = self._args, self._find_folder(resumable=True)
+        if run_folder.is_finished() and not args.dry_run:
+            return
+        planner = memory.Planner(run_folder.path, lower_update, make_replay)
+        plan = planner.plan(args, self._envs)
+        if args.dry_run:
+            self._show_settings(run_folder)
+            say(planner.table(plan))
+        planner.refuse_unless_it_fits(args, self._envs, plan)
+        if warning := planner.warn_of_older_saves(args, plan):
+            warn(warning)
+        if args.dry_run:
+            raise _NothingToDo
+
+    def restore(self, state: StateT, **stores: Any) -> StateT:
+        """The state to go on from: the checkpoint's, or else this one. Stores load in place.
+
+        A store has `save(path)` and `load(path)`. Of any other object, the attributes that are
+        arrays, numbers or NumPy generators are kept.
+        """
+        if self._is_open:
+            raise RuntimeError("call run.restore once, before run.dir and the loop")
+        run_folder = self._find_folder(resumable=True)
+        path, is_finished = run_folder.path, run_folder.is_finished()
+        if self._args.dry_run:
+            self._open()
+        saver = Saver(path, self._args, state, stores)
+        state, saved = saver.load(state)
+        if saved:
+            self._progress = _Progress(**saved)
+            self.step = self._progress.step
+
+        if is_finished and self._args.resume_from is None and (self._finished() or not saved):
+            self._was_finished = True
+            say(
+                f"This run is already finished: {path}\nTo extend it, give that folder as "
+                "--run-dir with a larger --total-timesteps. To repeat it, use another --exp-name."
+            )
+            if not saved:
+                raise _NothingToDo
+            return state
+        if (path / folder.METRICS).exists() and not (path / folder.CHECKPOINTS).exists():
+            raise UsageError(
+                f"the run in {path} has no checkpoints, so it cannot be continued. "
+                "Choose another --run-dir or --exp-name."
+            )
+        if saved:
+            self._saved_at = (self.step, self._progress.evaluated_at)
+        if self.step:
+            self._envs.restart(self._progress.envs, self.step)
+            self._progress.restarts += 1
+        self._saver = saver
+        self._open()
+        return state
+
     def keep_going(self, state: Any) -> bool:
+        """Saves a checkpoint when one is due. The last state is saved as the run closes."""
+        self._need_folder()
         self._state = state
-        return not self._finished() and not self._told_to_stop()
+        if self._finished() or self._stopper.is_told():
+            return False
+        if self._saver and self._saver.is_due():
+            self._save()
+        return True
 
     def record(
         self,
@@ -92,19 +186,22 @@ class Run:
         `losses` has a dict for each update just started; they are averaged over a log interval.
         They are read one call later, so that the device need not finish them now.
         """
+        self._need_folder()
         previous_step, self.step = self.step, self.step + len(step.rewards)
         for episode in step.episodes:
             score, length = episode.score, episode.length
             self._log({"charts/episodic_return": score, "charts/episodic_length": length})
         self._collect_losses()
         self._running_updates = losses
-        self._updates += len(losses)
+        self._progress.updates += len(losses)
         if losses and self._warm_up is None:
             self._end_warm_up()
-        if self._updates >= self._profile_until:
+        if self.updates >= self._profile_until:
             self._collect_losses()
             self._profiler.close()
             self._profile_until = math.inf
+        if self._finished():  # there is no later call
+            self._collect_losses()
         interval = self._args.log_interval
         if self.step // interval > previous_step // interval or self._finished():
             self._log_interval(gauges or {})
@@ -112,41 +209,101 @@ class Run:
 
     def evaluate_if_due(self, policy: evaluation.Policy, model: Any) -> None:
         """Play `policy(model, obs, key)` when it is time to, and keep the best model."""
-        self._model = model
-        if self._evaluates and (self._finished() or self.step >= self._next_evaluation):
-            self._evaluate(policy)
-        elif self._finished() and self._args.capture_video:
+        self._model, args, progress = model, self._args, self._progress
+        if self._was_finished or self.step == progress.evaluated_at:
+            return
+        if args.eval_interval:
+            due = (progress.evaluated_at // args.eval_interval + 1) * args.eval_interval
+        else:
+            # An evaluation step costs no more than a training step, so ten times as many of those
+            # keep its share under a tenth.
+            gap = max(MIN_AUTOMATIC_EVAL_INTERVAL, 10 * progress.evaluation_steps)
+            due = progress.evaluated_at + gap
+        if args.eval_interval != 0 and args.eval_episodes != 0:
+            if self._finished() or self.step >= due:
+                self._evaluate(policy)
+        elif self._finished() and args.capture_video:
             self._play(policy, 1)
 
     def _finished(self) -> bool:
         return self.step >= self._args.total_timesteps
 
-    def _told_to_stop(self) -> bool:
-        out_of_time = self._clock.elapsed() >= (self._args.max_seconds or math.inf)
-        return out_of_time or self._signal is not None
+    def _find_folder(self, resumable: bool) -> RunFolder:
+        if self._folder and not resumable:
+            raise RuntimeError("after run.plan_memory, call run.restore before anything else")
+        if self._folder is None:
+            self._folder = RunFolder(self._args, resumable)
+            self._closing.callback(self._folder.release)
+        return self._folder
 
-    def _on_signal(self, number: int, _: object) -> None:
-        if number == self._signal == signal.SIGINT:  # a second Ctrl-C does not wait
-            raise KeyboardInterrupt
-        self._signal = number
+    def _need_folder(self) -> None:
+        """A script that never calls `restore` gets a new folder at its first use of one."""
+        if not (self._is_open or self._was_finished):
+            self._find_folder(resumable=False)
+            self._open()
+
+    def _show_settings(self, run_folder: RunFolder) -> None:
+        say("\n".join(f"{flag(name)} {spelled(value)}" for name, value in vars(self._args).items()))
+        say(f"\nRun folder: {run_folder.path}{' (holds this run)' if run_folder.earlier else ''}")
+        say(f"Device: {jax.devices()[0].device_kind}\nEnvironment: {self._protocol()}")
+
+    def _protocol(self) -> str:
+        return f"{self._envs.protocol}; time limit {self._envs.time_limit or 'none'}"
+
+    def _open(self) -> None:
+        assert self._folder
+        args, run_folder = self._args, self._folder
+        if args.dry_run:
+            self._show_settings(run_folder)
+            say("This script does not call run.plan_memory, so there is no memory plan.")
+            raise _NothingToDo
+        described = run_folder.create(self._protocol())
+        if self._saver:
+            self._saver.go_on()
+        self._tracker = tracking.Tracker(run_folder.path, self.step)
+        try:
+            if args.track:
+                self._tracker.start_wandb(args, described, is_new=not run_folder.earlier)
+        except UsageError:
+            self._tracker.close(exit_code=1)
+            run_folder.undo_create()
+            raise
+        self._is_open = True
+        self._last_log = (self.step, self._clock.seconds())
+
+        say(f"Run folder: {run_folder.path}\nDevice: {jax.devices()[0].device_kind}")
+        say(f"Environment: {self._protocol()}")
+        if self._saver and (hint := run_folder.hint_at_older_script()):
+            say(hint)
+        if self.step:
+            say(f"Resuming from step {self.step:,}.")
+            self._log({"charts/restarts": self._progress.restarts})
+        elif run_folder.earlier and not self._saved_at:
+            say("This run stopped before its first checkpoint, so it starts again.")
+        if args.resume_from is not None:
+            say("If it stops again, leave out --resume-from to go on from the newest checkpoint.")
+        self._display = Display(args.total_timesteps, self.step)
 
     def _log(self, metrics: Mapping[str, float]) -> None:
-        self._tracker.log(self.step, self._clock.elapsed(), metrics)
+        wall_time = sum(self._progress.seconds.values()) + self._clock.elapsed()
+        self._tracker.log(self.step, wall_time, metrics)
 
     def _collect_losses(self) -> None:
         running, self._running_updates = self._running_updates, []
         with self.timed("updates"):
             for losses in running:
                 for name, value in losses.items():
-                    self._losses[name].append(float(value))
-                    if not math.isfinite(self._losses[name][-1]):
-                        raise FloatingPointError(f"{name} is {value} at step {self.step:,}")
+                    if not math.isfinite(value := float(value)):
+                        raise errors.not_finite(f"{name} is {value} at step {self.step:,}")
+                    total, count = self._progress.loss_sums.get(name, (0, 0))
+                    self._progress.loss_sums[name] = [total + value, count + 1]
 
     def _end_warm_up(self) -> None:
-        self._collect_losses()  # the first update has now been compiled and run
+        with self.timed("updates"):  # the first update has then been compiled and run
+            jax.block_until_ready(self._running_updates)
         if self._args.profile:
             self._profiler.enter_context(jax.profiler.trace(self.dir / "profile"))
-            self._profile_until = self._updates + PROFILED_UPDATES
+            self._profile_until = self.updates + PROFILED_UPDATES
         self._warm_up = (self.step, self._clock.seconds())
 
     def _log_interval(self, gauges: Mapping[str, float]) -> None:
@@ -154,9 +311,9 @@ class Run:
         seconds = self._clock.seconds(since=last_clock)
         self._last_log = (self.step, self._clock.seconds())
         row = {"charts/SPS": (self.step - last_step) / sum(seconds.values()), **gauges}
-        row |= {name: float(np.mean(values)) for name, values in self._losses.items()}
+        row |= {name: total / count for name, (total, count) in self._progress.loss_sums.items()}
         row |= {f"time/{phase}": round(share, 4) for phase, share in timing.shares(seconds).items()}
-        self._losses.clear()
+        self._progress.loss_sums.clear()
         self._log(row)
 
     def _play(self, policy: evaluation.Policy, count: int) -> list[evaluation.Episode]:
@@ -165,63 +322,111 @@ class Run:
         seed = (self._args.seed, evaluation.DURING_TRAINING, self.step)
         with self.timed("evaluation"):
             episodes = evaluation.play(
-                self._envs, policy, self._model, count, seed, film, self._told_to_stop
+                self._envs, policy, self._model, count, seed, film, self._stopper.is_told
             )
             if film and episodes:
                 self._tracker.log_video(self.step, film)
+        self._evaluation_cut_short = not episodes
+        if episodes:
+            self._progress.evaluated_at = self.step
         return episodes
 
     def _evaluate(self, policy: evaluation.Policy) -> None:
-        episodes = self._play(policy, self._args.eval_episodes)
-        if not episodes:
+        if not (episodes := self._play(policy, self._args.eval_episodes)):
             return
         score = float(np.mean([episode.score for episode in episodes]))
         lengths = [episode.length for episode in episodes]
         self._log({"eval/episodic_return": score, "eval/episodic_length": float(np.mean(lengths))})
-        self._display.say(f"Evaluation at step {self.step:,}: {score:.1f}")
-        if self._best_score is None or score >= self._best_score:
-            self._best_score = score
+        say(f"Evaluation at step {self.step:,}: {score:.1f}")
+        # Every environment is stepped until the longest game ends.
+        self._progress.evaluation_steps = len(lengths) * max(lengths)
+        if self._progress.best_score is None or score >= self._progress.best_score:
             self._save_model(folder.BEST_MODEL)
-        if interval := self._args.eval_interval:
-            self._next_evaluation = (self.step // interval + 1) * interval
-        else:
-            # Every environment is stepped until the longest game ends. Such a step costs no more
-            # than a training step, so ten times as many of those keep the share under a tenth.
-            played = len(lengths) * max(lengths)
-            self._next_evaluation = self.step + max(MIN_AUTOMATIC_EVAL_INTERVAL, 10 * played)
+            self._progress.best_score = score
 
     def _save_model(self, name: str) -> None:
         with self.timed("saving"):
+            if self._saver and (broken := self._saver.broken_in(self._model)):
+                raise errors.not_finite(f"the model's {broken} is not finite at step {self.step:,}")
             trees.save(self.dir / name, self._model)
 
-    def _wrap_up(self, failed: bool) -> None:
-        if not failed and self._model is not None:
-            self._collect_losses()
-            if self._best_score is None:  # never evaluated, so the last model stands as the best
+    def _save(self) -> None:
+        position = (self.step, self._progress.evaluated_at)
+        if self._saver is None or position == self._saved_at:
+            return
+        self._collect_losses()
+        with self.timed("saving"):
+            self._tracker.flush()
+            progress = {"step": self.step, "envs": self._envs.snapshot(), **self._totals()}
+            self._saver.save(self._state, self.step, asdict(self._progress) | progress)
+        self._saved_at = position
+
+    def _totals(self) -> dict[str, Any]:
+        """The time table and the steps of learning, over this process and those before it."""
+        first_step, warm_up = self._warm_up or (self.step, self._clock.seconds())
+        seconds = self._clock.seconds(since=warm_up) | {"warm-up": sum(warm_up.values())}
+        for phase, earlier in self._progress.seconds.items():
+            seconds[phase] = seconds.get(phase, 0) + earlier
+        steps = self._progress.learning_steps + self.step - first_step
+        return {"seconds": seconds, "learning_steps": steps}
+
+    def _close(self, error: BaseException | None) -> None:
+        try:
+            self._profiler.close()
+            self._display.close(self.step)
+            if error is None:
+                self._wrap_up()
+        except BaseException as late_error:
+            error = late_error
+            raise
+        finally:
+            if error is not None:
+                self._report(error)
+            self._tracker.close(exit_code=int(error is not None))
+
+    def _wrap_up(self) -> None:
+        self._collect_losses()
+        if self._model is not None:
+            if self._progress.best_score is None:  # never evaluated, so the last stands as the best
                 self._save_model(folder.BEST_MODEL)
             if self._args.save_model:
                 self._save_model(folder.FINAL_MODEL)
+        self._save()
+        finished = self._finished() and not self._evaluation_cut_short
+        seconds = self._write_summary(finished, trees.digest(self._state))
+        say(timing.table(seconds))
+        say(timing.advice(seconds, self._args))
+        if self._args.profile and self._warm_up is None:
+            say("--profile wrote nothing: the run ended before its first update.")
+        say(f"{'Finished' if finished else 'Stopped'}: {self.dir}")
+        if self._saver and not finished:
+            say("Repeat the command to continue.")
 
-        first_step, warm_up = self._warm_up or (self.step, {})
-        seconds = self._clock.seconds(since=warm_up)
-        learning = sum(seconds.values()) - seconds["evaluation"] - seconds["saving"]
-        advice = timing.advice(seconds, self._args)
-        if warm_up:
-            seconds["warm-up"] = sum(warm_up.values())
+    def _report(self, error: BaseException) -> None:
+        """No checkpoint and no digest: in mid-round the state may be broken, or donated."""
+        if isinstance(error, OSError) and error.errno in _NO_ROOM:
+            errors.explain(error, f"no room to write in {self.dir} ({error.strerror})")
+        if self._saved_at:
+            step = self._saved_at[0]
+            error.add_note(f"\nThe checkpoint of step {step:,} is whole; the run resumes from it.")
+        with suppress(OSError):
+            self._write_summary(finished=False, digest=None)
+            files.write(
+                self.dir / folder.ERROR, "".join(traceback.format_exception(error)).encode()
+            )
+
+    def _write_summary(self, finished: bool, digest: str | None) -> dict[str, float]:
+        totals = self._totals()
+        seconds = totals["seconds"]
+        idle = seconds["evaluation"] + seconds["saving"] + seconds["warm-up"]
         summary = {
             "global_step": self.step,
-            "updates": self._updates,
-            "finished": self._finished() and not failed,
-            "steps_per_second": (self.step - first_step) / learning,
-            # After a failure in mid-round, the state's buffers may have been donated.
-            "state_digest": None if failed else trees.digest(self._state),
-            "best_eval_return": self._best_score,
+            "updates": self.updates,
+            "finished": finished,
+            "steps_per_second": totals["learning_steps"] / max(sum(seconds.values()) - idle, 1e-9),
+            "state_digest": digest,
+            "best_eval_return": self._progress.best_score,
             "seconds": seconds,
         }
-        folder.write_json(self.dir / "summary.json", summary)
-        if not failed:
-            self._display.say(timing.table(seconds))
-            self._display.say(advice)
-            if self._args.profile and self._warm_up is None:
-                self._display.say("--profile wrote nothing: the run ended before its first update.")
-            self._display.say(f"{'Finished' if self._finished() else 'Stopped'}: {self.dir}")
+        files.write_json(self.dir / folder.SUMMARY, summary)
+        return seconds

@@ -22,7 +22,7 @@ _REMEDIES = {
     "transfer": [("train_frequency", "a larger {} sends fewer batches to the device")],
     "updates": [("train_frequency", "a larger {} makes fewer updates a step; a GPU helps too")],
     "evaluation": [("eval_episodes", "a smaller {}, or a larger --eval-interval")],
-    "saving": [("run_dir", "a {} on a faster disk")],
+    "saving": [("checkpoint_seconds", "a larger {}, or a --run-dir on a faster disk")],
 }
 
 

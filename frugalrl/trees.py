@@ -1,21 +1,25 @@
 """Pytrees of arrays as .npz files, and their hashes. Loading runs no code."""
 
+import copy
 import hashlib
+import json
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from frugalrl.errors import UsageError
-from frugalrl.folder import replacing
+from frugalrl.files import replacing
 
 TreeT = TypeVar("TreeT")
 
 
 def save(path: Path, tree: Any) -> None:
-    arrays: dict[str, Any] = _named_arrays(tree)
+    arrays: dict[str, Any] = dict(_named_arrays(tree))
     with replacing(path) as partial:
         np.savez(partial, **arrays)
 
@@ -27,37 +31,63 @@ def load(path: Path, template: TreeT) -> TreeT:
             saved = dict(np.load(handle))
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
         raise UsageError(f"cannot read the model {path}: {error}") from error
-    expected = _named_arrays(template)
-    for name in sorted(saved.keys() | expected.keys()):
-        found, wanted = (
-            side[name].shape if name in side else "absent" for side in (saved, expected)
-        )
+    shapes = {name: array.shape for name, array in _named_arrays(template)}
+    for name in sorted(saved.keys() | shapes.keys()):
+        found, wanted = saved[name].shape if name in saved else "absent", shapes.get(name, "absent")
         if found != wanted:
             raise UsageError(
                 f"{path} does not fit this network: {name} is {found} there and {wanted} here. "
                 "Use the copy of the script in the run's folder, with the run's own flags."
             )
-    # np.savez keeps the bits of a bfloat16 array but not its type.
-    leaves = [
-        saved[name].view(like.dtype) if saved[name].dtype.kind == "V" else saved[name]
-        for name, like in expected.items()
-    ]
-    return jax.device_put(jax.tree.unflatten(jax.tree.structure(template), leaves))
+    return jax.tree.map_with_path(lambda at, leaf: _like(leaf, saved.pop(_name(at))), template)
 
 
 def digest(tree: Any) -> str:
     hashed = hashlib.sha256()
-    for name, array in _named_arrays(tree).items():
+    for name, array in _named_arrays(tree):
         hashed.update(f"{name} {array.dtype} {array.shape}".encode() + array.tobytes())
     return hashed.hexdigest()
 
 
-def _named_arrays(tree: Any) -> dict[str, np.ndarray]:
-    arrays = {}
+def not_finite(tree: Any) -> set[str]:
+    """The names of the leaves that hold a NaN or an infinity."""
+    return {
+        name
+        for name, array in _named_arrays(tree)
+        if jnp.issubdtype(array.dtype, jnp.inexact) and not np.isfinite(array).all()
+    }
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def _is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _named_arrays(tree: Any) -> Iterator[tuple[str, np.ndarray]]:
     for path, leaf in jax.tree.leaves_with_path(tree):
-        is_key = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(
-            leaf.dtype, jax.dtypes.prng_key
-        )
-        name = jax.tree_util.keystr(path, simple=True, separator="/")
-        arrays[name] = np.array(jax.random.key_data(leaf) if is_key else leaf)
-    return arrays
+        if isinstance(leaf, np.random.Generator):
+            leaf = json.dumps(leaf.bit_generator.state, default=np.ndarray.tolist)
+        array = np.array(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+        if array.dtype == object:
+            raise TypeError(f"cannot save {_name(path)}: a {type(leaf).__name__} is no array")
+        yield _name(path), array
+
+
+def _like(leaf: Any, saved: np.ndarray) -> Any:
+    """The saved value as the kind of thing that `leaf` is, so that a float64 stays on the host."""
+    if isinstance(leaf, np.random.Generator):
+        leaf = copy.deepcopy(leaf)
+        leaf.bit_generator.state = json.loads(saved.item())
+        return leaf
+    if _is_key(leaf):
+        return jax.random.wrap_key_data(jnp.array(saved), impl=jax.random.key_impl(leaf))
+    if saved.dtype.kind == "V":  # np.savez keeps the bits of a bfloat16 array but not its type
+        saved = saved.view(leaf.dtype)
+    if isinstance(leaf, jax.Array):
+        return jnp.array(saved)
+    if isinstance(leaf, np.ndarray):
+        return saved
+    return saved[()] if isinstance(leaf, np.generic) else saved.item()

@@ -1,17 +1,24 @@
 import json
 import os
 import shlex
+import signal
+import struct
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import av
 import numpy as np
+import pytest
 
 import dqn_atari
+from frugalrl import Run
+from frugalrl.checkpoints import Checkpoints
 from frugalrl.cli import read_args
 
 ROOT = Path(__file__).resolve().parent.parent
+ENVIRONMENT = {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
 TINY = "--mlp-sizes 16 --learning-starts 64 --eval-episodes 2"
 CATCH = (
     "--env-id tiny_envs:Catch-v0 --conv-channels 8 --conv-kernels 4 --conv-strides 4 "
@@ -28,9 +35,45 @@ def train(flags, run_dir="run"):
     return Path(run_dir)
 
 
+def train_until(step, flags, run_dir="run"):
+    """Train in this process, which gets a SIGTERM in the round that reaches `step`."""
+    record = Run.record
+
+    def record_then_signal(run, *args):
+        record(run, *args)
+        if run.step >= step:
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit, match="143"):
+        patch.setattr(Run, "record", record_then_signal)
+        train(flags, run_dir)
+    return Path(run_dir)
+
+
+def spy_on_update(monkeypatch, spy):
+    """Call `spy(batch, result)` at each update."""
+    update = dqn_atari.update
+
+    def spying(args, state, batch):
+        result = update(args, state, batch)
+        spy(batch, result)
+        return result
+
+    spying.lower = update.lower
+    monkeypatch.setattr(dqn_atari, "update", spying)
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert process.poll() is None, process.communicate()
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
 def start(flags, program=(str(ROOT / "dqn_atari.py"),), **options):
     """The script in a process of its own."""
-    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
+    env = os.environ | ENVIRONMENT
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "env": env} | options
     return subprocess.Popen([sys.executable, *program, *shlex.split(flags)], text=True, **options)
 
@@ -58,3 +101,34 @@ def summary(run_dir):
 def video_frames(path):
     with av.open(str(path)) as container:
         return np.array([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+
+
+def checkpoints(run_dir):
+    """Newest first."""
+    return Checkpoints(Path(run_dir) / "checkpoints").kept()
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def wandb_records(path):
+    """An offline run's log: a 7-byte header, then LevelDB blocks of 32 KiB."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, position, pending = path.read_bytes(), 7, b""
+    while position + 7 <= len(data):
+        if (room := -position % 32768) < 7:
+            position += room
+        _, length, kind = struct.unpack_from("<IHB", data, position)
+        pending += data[position + 7 : position + 7 + length]
+        position += 7 + length
+        if kind in (1, 4):  # a whole record, or its last part
+            yield Record.FromString(pending)
+            pending = b""
+
+
+def wandb_rows(log):
+    history = [record.history.item for record in wandb_records(log) if record.HasField("history")]
+    sent = [{i.key or "/".join(i.nested_key): json.loads(i.value_json) for i in h} for h in history]
+    return [{k: v for k, v in row.items() if k[0] != "_"} for row in sent if "wall_time" in row]

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import CATCH, TINY, column, rows, summary, train
+from helpers import CATCH, TINY, column, rows, spy_on_update, summary, train
 
 import dqn_atari
 from replay import Replay
@@ -53,8 +53,8 @@ def test_schedules_count_steps_whatever_the_number_of_environments(num_envs, mon
 
 
 def test_no_batch_joins_two_episodes_and_every_episode_is_logged(monkeypatch):
-    batches, update = [], dqn_atari.update
-    monkeypatch.setattr(dqn_atari, "update", lambda *a: batches.append(a[2]) or update(*a))
+    batches = []
+    spy_on_update(monkeypatch, lambda batch, _: batches.append(batch))
     run = train(
         f"--env-id tiny_envs:Counter-v0 {TINY} --num-envs 4 --total-timesteps 600 --n-step 2 "
         "--learning-starts 0 --buffer-size 50"
@@ -68,23 +68,21 @@ def test_no_batch_joins_two_episodes_and_every_episode_is_logged(monkeypatch):
 
 
 def test_each_batch_gets_its_own_errors_as_priorities(monkeypatch):
-    computed, stored, update, store = [], [], dqn_atari.update, Replay.update_priorities
+    computed, stored, store = [], [], Replay.update_priorities
 
-    def watched_update(args, state, batch):
+    def watched_update(batch, result):
         assert batch.obs.dtype == np.uint8  # frames reach the device as they are
-        result = update(args, state, batch)
         computed.append((batch.indices.tolist(), result[1].tolist()))
-        return result
 
     def watched_store(replay, indices, priorities):
         stored.append((indices.tolist(), priorities.tolist()))
         store(replay, indices, priorities)
 
-    monkeypatch.setattr(dqn_atari, "update", watched_update)
+    spy_on_update(monkeypatch, watched_update)
     monkeypatch.setattr(Replay, "update_priorities", watched_store)
     train(f"{CATCH} --prioritized-replay --total-timesteps 400 --eval-interval 0")
     assert len(computed) == 25
-    assert stored == computed[:-1]
+    assert stored == computed[:-2]  # the run ends before the last ones are needed
 
 
 def test_a_seed_fixes_the_run_and_bookkeeping_does_not_change_it():
@@ -98,14 +96,14 @@ def test_a_seed_fixes_the_run_and_bookkeeping_does_not_change_it():
 
 
 def test_logged_returns_are_whole_raw_games_though_learning_sees_signs(monkeypatch):
-    rewards, add = set(), Replay.add
-    monkeypatch.setattr(Replay, "add", lambda *a: rewards.update(a[3].tolist()) or add(*a))
+    rewards, add = [], Replay.add
+    monkeypatch.setattr(Replay, "add", lambda *a: rewards.extend(a[3].tolist()) or add(*a))
     run = train(
         "--env-id SpaceInvadersNoFrameskip-v4 --preset laptop --num-envs 2 --end-e 1 "
         "--total-timesteps 3000 --eval-interval 0"
     )
     returns = column(run, "charts/episodic_return")
-    assert rewards == {0, 1}
+    assert set(rewards[-3000:]) == {0, 1}  # those before are the memory plan's trial
     assert len(returns) >= 3
     assert all(score > 0 and score % 5 == 0 for score in returns)
     assert min(column(run, "charts/episodic_length")) > 250  # longer than a life

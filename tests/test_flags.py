@@ -47,6 +47,9 @@ def test_switches_as_people_and_sweeps_type_them(flags, value):
         "--seed -1",
         "--max-episode-steps 0",
         "--hidden-sizes 64 0",
+        "--hidden-sizes 1,024",
+        "--keep-checkpoints 0",
+        "--checkpoint-seconds -1",
         "--conv-channels 16",
         "--preset desktop",
         "--preset laptop --evaluate run",
@@ -66,6 +69,21 @@ def test_what_is_no_whole_number_names_the_flag(value, capsys):
     assert "--buffer-size" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--frame-size 162 288",
+        "--frame-size 162x288",
+        "--frame_size='[162, 288]'",
+        "--frame-size 162, 288",
+        "--frame-size=162,288",
+    ],
+)
+def test_lists_as_people_and_sweeps_type_them(flags):
+    args = parse(f"{flags} --run-dir a,x")
+    assert (args.frame_size, args.run_dir) == ((162, 288), "a,x")
+
+
 def test_flags_override_the_preset_on_either_side():
     args = parse("--num-envs 3 --preset=cleanrl --dueling")
     assert (args.num_envs, args.dueling, args.learning_starts) == (3, True, 80_000)
@@ -76,6 +94,8 @@ def test_flags_override_the_preset_on_either_side():
     [
         ("--env-id Pongg-v5", "Nearest: Pong-v5"),
         ("--env-id Pendulum-v1", "needs discrete actions"),
+        ("--env-id CartPole-v1 --resume-from 8", "no run to resume"),
+        ("--env-id CartPole-v1 --num-envs 1e10", "--num-envs 10000000000 needs"),
         ("--evaluate nowhere", "nowhere: not a run's folder"),
         ("--env-id tiny_envs:Const-v0 --capture-video", "--capture-video"),
     ],

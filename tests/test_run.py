@@ -4,7 +4,6 @@ import json
 import os
 import pty
 import signal
-import struct
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -13,9 +12,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from helpers import (
-    CATCH,
     ROOT,
     TINY,
+    checkpoints,
     column,
     command,
     parse,
@@ -76,47 +75,8 @@ def test_pong_from_the_command_line_to_an_evaluated_model():
     assert played["lengths"] == [150] * 3
     assert played["mean"] == np.mean(played["returns"]) < 0
 
-    command(flags + " --no-capture-video --eval-interval 0")
-    assert summary(f"{run}-2")["state_digest"] == result["state_digest"]
-
-
-def wandb_records(path):
-    """An offline run's log: a 7-byte header, then LevelDB blocks of 32 KiB."""
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    data, position, pending = path.read_bytes(), 7, b""
-    while position + 7 <= len(data):
-        if (room := -position % 32768) < 7:
-            position += room
-        _, length, kind = struct.unpack_from("<IHB", data, position)
-        pending += data[position + 7 : position + 7 + length]
-        position += 7 + length
-        if kind in (1, 4):  # a whole record, or its last part
-            yield Record.FromString(pending)
-            pending = b""
-
-
-def test_wandb_gets_config_metrics_videos_and_code():
-    command(f"{CATCH} --total-timesteps 400 --track --capture-video --run-dir run")
-    (log,) = Path("run/wandb").glob("offline-run-*/*.wandb")
-    records = list(wandb_records(log))
-    history = [
-        {
-            item.key or "/".join(item.nested_key): json.loads(item.value_json)
-            for item in r.history.item
-        }
-        for r in records
-        if r.HasField("history")
-    ]
-    sent = [{k: v for k, v in row.items() if k[0] != "_"} for row in history if "wall_time" in row]
-    assert sent == rows("run", "global_step")
-    assert len(sent) == 96 + 2
-    config = {item.key: item.value_json for record in records for item in record.run.config.update}
-    assert json.loads(config["env_id"]) == "tiny_envs:Catch-v0"
-    assert any(record.metric.step_metric == "global_step" for record in records)
-    assert [f.path for r in records for f in r.artifact.manifest.contents] == ["dqn_atari.py"]
-    (video,) = log.parent.glob("files/media/videos/*.mp4")
-    assert len(video_frames(video)) == 4
+    command(flags + " --no-capture-video --eval-interval 0 --run-dir again")
+    assert summary("again")["state_digest"] == result["state_digest"]
 
 
 def test_an_edited_copy_runs_from_another_folder():
@@ -134,16 +94,7 @@ def test_an_edited_copy_runs_from_another_folder():
 def test_default_folder_follows_the_learning_flags_alone():
     for flags in ["", "--log-interval 7", "--gamma 0.5"]:
         dqn_atari.train(parse(f"{CONST} --total-timesteps 8 {flags}"))
-    names = {run.name for run in Path("runs").iterdir()}
-    assert len(names) == 3
-    assert len({name.removesuffix("-2") for name in names}) == 2
-
-
-def test_an_earlier_run_is_never_written_over():
-    before = (train(f"{CONST} --total-timesteps 80") / "metrics.jsonl").read_bytes()
-    with pytest.raises(UsageError, match="--run-dir run already holds"):
-        train(f"{CONST} --total-timesteps 160")
-    assert Path("run/metrics.jsonl").read_bytes() == before
+    assert len(list(Path("runs").iterdir())) == 2
 
 
 def test_max_seconds_stops_the_run():
@@ -163,13 +114,7 @@ def test_a_signal_ends_the_run_in_good_order(number):
     assert "Traceback" not in stderr
     assert summary("run")["global_step"] >= rows("run", "global_step")[-1]["global_step"]
     assert Path("run/best_model.npz").exists()
-
-
-def test_a_loss_that_is_not_finite_stops_the_run_and_saves_no_model():
-    with pytest.raises(FloatingPointError, match="losses/"):
-        train(f"{CONST} --total-timesteps 400 --learning-rate 1e30 --loss mse")
-    assert not summary("run")["finished"]
-    assert not Path("run/best_model.npz").exists()
+    assert checkpoints("run")[0].step == summary("run")["global_step"] > 0
 
 
 def test_a_terminal_gets_a_bar_and_names_stay_text():

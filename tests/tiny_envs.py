@@ -1,5 +1,7 @@
 """Environments whose right answers are known. Their ids are `tiny_envs:Const-v0` and so on."""
 
+from pathlib import Path
+
 import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Discrete
@@ -81,6 +83,69 @@ class Catch(gym.Env):
         return self.observe()[:19, :19].repeat(3, 2)  # an odd size, which H.264 cannot hold
 
 
+class Bandit(gym.Env):
+    """Episodes of one step: say which of two random numbers is larger."""
+
+    observation_space = Box(0, 1, (2,))
+    action_space = Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.numbers = self.np_random.random(2, np.float32)
+        return self.numbers, {}
+
+    def step(self, action):
+        reward = (action == self.numbers.argmax()) + self.np_random.normal(0, 0.1)
+        return np.zeros(2, np.float32), reward, True, False, {}
+
+
+class Screen(gym.Env):
+    """Episodes of one step: say in which half of a screen the bright bar is."""
+
+    def __init__(self, shape=(12, 16), dtype="uint8", white=255, actions=2):
+        self.observation_space = Box(0, white, shape, dtype)
+        self.action_space = Discrete(actions)
+        self.screen = np.zeros(shape, dtype)  # drawn over each time, as games do
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.half = self.np_random.integers(2)
+        self.screen[:] = 0
+        rows = self.screen if len(self.screen) > 3 else self.screen.swapaxes(0, 1)
+        rows[self.half * len(rows) // 2 :][:2] = self.observation_space.high.max()
+        return self.screen, {}
+
+    def step(self, action):
+        return self.screen.copy(), float(action == self.half), True, False, {}
+
+
+class Faulty(Const):
+    """Goes wrong in the way that a file named `fault` says, from its 60th step on."""
+
+    steps = 0
+
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        self.steps += 1
+        fault = Path("fault").read_text() if self.steps >= 60 and Path("fault").exists() else None
+        if fault == "raise":
+            raise ConnectionError("the game has gone")
+        return obs * (np.nan if fault == "obs" else 1), np.nan if fault == "reward" else 1, *rest
+
+
+gym.register("Bandit-v0", Bandit)
+gym.register("Faulty-v0", Faulty, max_episode_steps=10)
+for name, options in {
+    "Grey": {},
+    "Colour": dict(shape=(12, 16, 3)),
+    "ChannelsFirst": dict(shape=(3, 12, 16), dtype="float32", white=1),
+    "Float255": dict(dtype="float64"),
+    "Deep": dict(dtype="uint16", white=65535),
+    "Long": dict(dtype="int64"),
+    "Binary": dict(dtype="bool", white=1),
+    "Large": dict(shape=(162, 288, 3), dtype="float32", white=1, actions=2000),
+}.items():
+    gym.register(f"{name}Screen-v0", Screen, kwargs=options, disable_env_checker=True)
 gym.register("Const-v0", Const, max_episode_steps=10)
 gym.register("Rich-v0", Const, max_episode_steps=10, kwargs={"reward": 5.0})
 gym.register("Endless-v0", Const)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 MAX_FRAMES = 108_000  # half an hour of play
-FRAME_SIZE = 84
+FRAME_SIZE = (84, 84)
 STACK = 4
 
 
@@ -11,6 +11,8 @@ class Protocol(NamedTuple):
     sticky: float  # chance that the console repeats the previous action, each frame
     random_start: bool = False  # up to 30 no-ops, then FIRE
     frame_skip: int | None = 4  # None for 2 to 4 at random, which only ale-py can do
+    frame_size: tuple[int, int] = FRAME_SIZE
+    stack: int = STACK
 
     def describe(self, game: str, episodic_life: bool) -> str:
         skip = "2 to 4 at random" if self.frame_skip is None else f"{self.frame_skip}, max-pooled"
@@ -19,7 +21,7 @@ class Protocol(NamedTuple):
             f"sticky actions {self.sticky or 'off'}; frame skip {skip}; "
             f"{'up to 30 no-ops and FIRE at each start' if self.random_start else 'fixed start'}; "
             f"a lost life {'ends' if episodic_life else 'does not end'} the episode; "
-            f"{STACK} grey {FRAME_SIZE}x{FRAME_SIZE} frames"
+            f"{self.stack} grey {self.frame_size[0]}x{self.frame_size[1]} frames"
         )
 
 

@@ -1,12 +1,14 @@
 """The interface that scripts see: every step is a real transition, and games are scored whole."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import NamedTuple, Self
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
 
 import gymnasium as gym
 import numpy as np
 from numpy.typing import ArrayLike
+
+from frugalrl.errors import blaming, explain, not_finite
 
 
 class Episode(NamedTuple):
@@ -69,7 +71,9 @@ class Envs(ABC):
     def step(self, actions: ArrayLike) -> Step:
         """Discrete actions count from 0, whatever the space starts at."""
         actions = self._checked(np.array(actions))
-        outcome = self._step(actions)
+        with blaming("the environment"):
+            outcome = self._step(actions)
+        _check_for_nan(outcome)
         obs, self.obs = self.obs, outcome.obs_after_resets
         self._scores += outcome.rewards
         self._lengths += 1
@@ -80,6 +84,19 @@ class Envs(ABC):
         return Step(
             obs, actions, rewards, outcome.next_obs, outcome.terminated, outcome.truncated, episodes
         )
+
+    def snapshot(self) -> Any:
+        """What `restart` can use to go on from here, as JSON values."""
+        return None
+
+    def restart(self, snapshot: Any, step: int) -> None:
+        """Start new episodes for a run that resumes at `step`, not those that it began with."""
+        with blaming("the environment"):
+            self.obs = self._restart(snapshot, step)
+        self._scores[:] = self._lengths[:] = 0
+
+    def _restart(self, snapshot: Any, step: int) -> np.ndarray:
+        return self.obs
 
     @abstractmethod
     def render(self) -> np.ndarray:
@@ -108,5 +125,18 @@ class Envs(ABC):
         else:
             valid = np.isfinite(actions).all()
         if not valid:
-            raise ValueError(f"the actions {actions} are not valid for {space}")
+            message = f"the actions {actions} are not valid for {space}"
+            raise explain(ValueError(message), message)
         return actions
+
+
+def hashed_seeds(entropy: int | Sequence[int], count: int) -> list[int]:
+    return (np.random.SeedSequence(entropy).generate_state(count) >> 1).tolist()  # int32
+
+
+def _check_for_nan(outcome: Outcome) -> None:
+    if not np.isfinite(outcome.rewards).all():
+        raise not_finite("the environment returned a reward that is NaN or infinite")
+    for obs in (outcome.next_obs, outcome.obs_after_resets):
+        if obs.dtype.kind == "f" and np.isnan(obs).any():
+            raise not_finite("the environment returned an observation with NaN in it")

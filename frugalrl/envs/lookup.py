@@ -5,17 +5,22 @@ import functools
 import importlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import gymnasium as gym
-import numpy as np
+import psutil
 
+from frugalrl import machine
 from frugalrl.envs import atari
-from frugalrl.envs.base import Envs
+from frugalrl.envs.base import Envs, hashed_seeds
 from frugalrl.envs.on_envpool import EnvpoolEnvs, family_ids
 from frugalrl.envs.on_gymnasium import GymnasiumEnvs
-from frugalrl.errors import UsageError
+from frugalrl.errors import UsageError, blaming
+
+Backend = Callable[[list[int], int | None, bool], Envs]  # seeds, time limit, whether to render
+MAX_FRAME_SIDE, MAX_FRAME_STACK = 4096, 256
+_MANY_ENVS = 256
 
 
 def make_envs(
@@ -27,14 +32,28 @@ def make_envs(
     max_episode_steps: int | None = None,
     episodic_life: bool = False,
     render: bool = False,
+    frame_size: Sequence[int] | None = None,
+    frame_stack: int | None = None,
 ) -> Envs:
     """Different seeds share no environment.
 
     `actions` is the kind of action that the caller needs. `episodic_life` concerns Atari only.
+    `frame_size` is a height and a width, or one number for both. Without it and `frame_stack`,
+    Atari has four 84x84 frames, and other environments have their own observations.
     """
-    seeds = (np.random.SeedSequence(seed).generate_state(num_envs) >> 1).tolist()  # int32
+    if frame_size is not None and not (
+        len(frame_size) in (1, 2) and max(frame_size) <= MAX_FRAME_SIDE
+    ):
+        raise UsageError(f"--frame-size takes a height and a width, each up to {MAX_FRAME_SIDE}")
+    if (frame_stack or 0) > MAX_FRAME_STACK:
+        raise UsageError(f"--frame-stack must be {MAX_FRAME_STACK} or less, not {frame_stack}")
+    size = (frame_size[0], frame_size[-1]) if frame_size else None
     try:
-        envs = _backend(env_id.strip(), episodic_life)(seeds, max_episode_steps, render)
+        with blaming(f"the environment {env_id}"):
+            backend = _backend(env_id.strip(), episodic_life, size, frame_stack)
+            if num_envs > _MANY_ENVS:
+                _check_room_for(num_envs, backend)
+            envs = backend(hashed_seeds(seed, num_envs), max_episode_steps, render)
     except gym.error.Error as error:
         raise UsageError(f"--env-id {env_id}: {error}") from error
     if actions == "discrete" and not isinstance(envs.action_space, gym.spaces.Discrete):
@@ -43,21 +62,45 @@ def make_envs(
             f"--env-id {env_id}: this script needs discrete actions, not {envs.action_space}"
         )
     envs.remake = functools.partial(
-        make_envs, env_id, max_episode_steps=max_episode_steps, episodic_life=episodic_life
+        make_envs,
+        env_id,
+        max_episode_steps=max_episode_steps,
+        episodic_life=episodic_life,
+        frame_size=frame_size,
+        frame_stack=frame_stack,
     )
     return envs
 
 
-def _backend(env_id: str, episodic_life: bool) -> Callable[[list[int], int | None, bool], Envs]:
+def _check_room_for(num_envs: int, backend: Backend) -> None:
+    with backend([0], None, False):  # loads the libraries
+        before = psutil.Process().memory_info().rss
+        with backend(list(range(count := 32)), None, False) as some:
+            growth = psutil.Process().memory_info().rss - before
+    each = max(growth / count, 4096) + 8 * some.obs[0].nbytes  # a round holds several copies
+    free, limit = machine.free_memory()
+    if num_envs * each > free:
+        raise UsageError(
+            f"--num-envs {num_envs} needs about {num_envs * each / 1e9:,.1f} GB of RAM, but there "
+            f"is {free / 1e9:.1f} GB ({limit}). About {free / each / 2:.0f} would fit."
+        )
+
+
+def _backend(
+    env_id: str, episodic_life: bool, frame_size: tuple[int, int] | None, frame_stack: int | None
+) -> Backend:
+    on_gymnasium = functools.partial(GymnasiumEnvs, frame_size=frame_size, frame_stack=frame_stack)
     module, _, name = env_id.rpartition(":")
     if module not in ("", "ale_py"):
         _import_from_user(module, env_id)
-        return _on_gymnasium(name, known=[])
+        return functools.partial(on_gymnasium, _registered(name, known=[]))
 
     games = [task.removesuffix("-v5") for task in family_ids("atari")]
     atari_ids = {spelling: game for game in games for spelling in atari.spellings(game)}
     if game := atari_ids.get(name):
-        protocol = atari.spellings(game)[name]
+        protocol = atari.spellings(game)[name]._replace(
+            frame_size=frame_size or atari.FRAME_SIZE, stack=frame_stack or atari.STACK
+        )
         if protocol.frame_skip is not None:
             return functools.partial(
                 EnvpoolEnvs, f"{game}-v5", atari_protocol=protocol, episodic_life=episodic_life
@@ -77,14 +120,16 @@ def _backend(env_id: str, episodic_life: bool) -> Callable[[list[int], int | Non
                 f"--env-id {name}: MuJoCo needs the system libraries libEGL and libOpenGL. On "
                 f"Debian or Ubuntu: apt-get install libegl1 libopengl0 ({error})"
             ) from error
-    if name in pooled:
-        return functools.partial(EnvpoolEnvs, name)
-    return _on_gymnasium(name, known=[*atari_ids, *pooled])
+    if name not in pooled:
+        return functools.partial(on_gymnasium, _registered(name, known=[*atari_ids, *pooled]))
+    if frame_size or frame_stack:
+        raise UsageError(f"--frame-size and --frame-stack do not apply to {name}")
+    return functools.partial(EnvpoolEnvs, name)
 
 
-def _on_gymnasium(name: str, known: list[str]) -> Callable[[list[int], int | None, bool], Envs]:
+def _registered(name: str, known: list[str]) -> str:
     if name in gym.registry:
-        return functools.partial(GymnasiumEnvs, name)
+        return name
     ids = {other.lower(): other for other in [*known, *gym.registry]}
     nearest = [ids[match] for match in difflib.get_close_matches(name.lower(), ids, n=4)]
     hint = f"Nearest: {', '.join(nearest)}." if nearest else "For your own, write module:id."

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from frugalrl.envs import atari
-from frugalrl.envs.base import Envs, Outcome
+from frugalrl.envs.base import Envs, Outcome, hashed_seeds
 
 
 @functools.cache
@@ -54,14 +54,15 @@ class EnvpoolEnvs(Envs):
                 "noop_max": 30 if atari_protocol.random_start else 1,  # 0 crashes envpool
                 "use_fire_reset": atari_protocol.random_start,
                 "episodic_life": episodic_life,
+                "img_height": atari_protocol.frame_size[0],
+                "img_width": atari_protocol.frame_size[1],
+                "stack_num": atari_protocol.stack,
             }
         if time_limit is not None:
             options["max_episode_steps"] = time_limit
-        self._pool = _envpool().make_gymnasium(task, num_envs=len(seeds), seed=seeds, **options)
-        with warnings.catch_warnings():  # about the spaces that envpool builds on first use
-            warnings.filterwarnings("ignore", ".*precision lowered")
-            obs, _ = self._pool.reset()
-            action_space = self._pool.action_space
+        self._seeds = seeds
+        self._make = functools.partial(_envpool().make_gymnasium, task, **options)
+        obs, action_space = self._start(seeds)
         time_limit = self._pool.config["max_episode_steps"]
         is_atari = atari_protocol is not None
         super().__init__(obs, action_space, time_limit, protocol, is_atari)
@@ -71,6 +72,16 @@ class EnvpoolEnvs(Envs):
 
     def close(self) -> None:
         self._pool.close()
+
+    def _start(self, seeds: list[int]) -> tuple[np.ndarray, Any]:
+        self._pool = self._make(num_envs=len(seeds), seed=seeds)
+        with warnings.catch_warnings():  # about the spaces that envpool builds on first use
+            warnings.filterwarnings("ignore", ".*precision lowered")
+            return self._pool.reset()[0], self._pool.action_space
+
+    def _restart(self, snapshot: Any, step: int) -> np.ndarray:
+        self._pool.close()
+        return self._start(hashed_seeds([*self._seeds, step], self.num_envs))[0]
 
     def _step(self, actions: np.ndarray) -> Outcome:
         next_obs, rewards, terminated, truncated, info = self._pool.step(actions)

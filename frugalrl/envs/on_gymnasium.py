@@ -4,10 +4,9 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from PIL import Image
 
-from frugalrl.envs import atari
-from frugalrl.envs.base import Envs, Outcome
+from frugalrl.envs import atari, screens
+from frugalrl.envs.base import Envs, Outcome, hashed_seeds
 
 
 class GymnasiumEnvs(Envs):
@@ -19,17 +18,21 @@ class GymnasiumEnvs(Envs):
         render: bool,
         atari_protocol: atari.Protocol | None = None,
         episodic_life: bool = False,
+        frame_size: tuple[int, int] | None = None,
+        frame_stack: int | None = None,
     ) -> None:
         options: dict[str, Any] = {"render_mode": "rgb_array"} if render else {}
         protocol = f"{env_id} on Gymnasium"
         if atari_protocol is not None:
             protocol = atari_protocol.describe(env_id.partition("-")[0], episodic_life)
             time_limit = time_limit or atari.MAX_FRAMES // 3  # 3 frames a step on average
+            options["obs_type"] = "grayscale"
+            frame_size, frame_stack = atari_protocol.frame_size, atari_protocol.stack
 
         def make_one() -> gym.Env:
-            if atari_protocol is not None:
-                return _stacked_atari(env_id, max_episode_steps=time_limit, **options)
             env = gym.make(env_id, max_episode_steps=time_limit, **options)
+            if frame_size or frame_stack:
+                return screens.wrap(env, frame_size, frame_stack)
             is_array = isinstance(env.observation_space, gym.spaces.Box)
             is_scalar = env.observation_space.shape == ()
             return env if is_array and not is_scalar else gym.wrappers.FlattenObservation(env)
@@ -43,13 +46,39 @@ class GymnasiumEnvs(Envs):
         spec = self._vector.envs[0].spec
         time_limit = time_limit or (spec.max_episode_steps if spec else None)
         is_atari = atari_protocol is not None
+        if obs.ndim > 2 and not is_atari:
+            protocol += f"; {obs.dtype} observations of {'x'.join(map(str, obs.shape[1:]))}"
         super().__init__(obs, self._vector.single_action_space, time_limit, protocol, is_atari)
+        self.stacked = frame_stack is not None
+        self._seeds = seeds
+        self._before_reset: dict[int, Any] = {}  # generators of those that have just been reset
+
+    def snapshot(self) -> Any:
+        """With these, an episode that has not taken a step yet starts the same again."""
+        return [self._before_reset.get(i) or self._generator_state(i) for i in range(self.num_envs)]
 
     def render(self) -> np.ndarray:
         return np.asarray(self._vector.envs[0].render())
 
     def close(self) -> None:
         self._vector.close()
+
+    def _generator_state(self, index: int) -> Any:
+        generator = self._vector.envs[index].np_random
+        bits = getattr(generator, "bit_generator", None)
+        return bits.state if isinstance(bits, np.random.PCG64) else None  # Gymnasium's own kind
+
+    def _restart(self, snapshot: Any, step: int) -> np.ndarray:
+        seeds: list[Any] = hashed_seeds([*self._seeds, step], self.num_envs)
+        for index, state in enumerate(snapshot):
+            if state and not self.is_atari:  # the emulator has a generator of its own
+                self._vector.envs[index].np_random.bit_generator.state = state
+                seeds[index] = None
+        self._before_reset = dict(enumerate(snapshot))
+        obs: Any
+        obs, info = self._vector.reset(seed=seeds)
+        self._lives = None if self._lives is None else info["lives"]
+        return obs
 
     def _step(self, actions: np.ndarray) -> Outcome:
         if isinstance(self.action_space, gym.spaces.Discrete):
@@ -58,6 +87,8 @@ class GymnasiumEnvs(Envs):
         next_obs, rewards, terminated, truncated, info = result
         game_over = terminated | truncated
         obs = next_obs
+        over = np.flatnonzero(game_over).tolist()
+        self._before_reset = {index: self._generator_state(index) for index in over}
         if game_over.any():
             obs, _ = self._vector.reset(options={"reset_mask": game_over})
         if self._lives is not None:
@@ -65,13 +96,3 @@ class GymnasiumEnvs(Envs):
             terminated = terminated | ((info["lives"] > 0) & (info["lives"] < self._lives))
             self._lives = np.where(game_over, 0, info["lives"])
         return Outcome(next_obs, rewards, terminated, truncated, game_over, obs)
-
-
-def _stacked_atari(env_id: str, **options: Any) -> gym.Env:
-    size = (atari.FRAME_SIZE, atari.FRAME_SIZE)
-    env = gym.wrappers.TransformObservation(
-        gym.make(env_id, obs_type="grayscale", **options),
-        lambda screen: np.asarray(Image.fromarray(screen).resize(size, Image.Resampling.BOX)),
-        gym.spaces.Box(0, 255, size, np.uint8),
-    )
-    return gym.wrappers.FrameStackObservation(env, atari.STACK)

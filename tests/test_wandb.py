@@ -1,0 +1,78 @@
+"""The real wandb, offline."""
+
+import json
+import os
+from pathlib import Path
+from subprocess import DEVNULL
+
+import psutil
+from helpers import (
+    CATCH,
+    ENVIRONMENT,
+    TINY,
+    command,
+    rows,
+    start,
+    summary,
+    video_frames,
+    wait_for,
+    wandb_records,
+    wandb_rows,
+)
+
+BANDIT = f"--env-id tiny_envs:Bandit-v0 {TINY} --track --run-dir run"
+
+
+def test_wandb_gets_config_metrics_videos_and_code():
+    command(f"{CATCH} --total-timesteps 400 --track --capture-video --run-dir run")
+    (log,) = Path("run/wandb").glob("offline-run-*/*.wandb")
+    records = list(wandb_records(log))
+    sent = wandb_rows(log)
+    assert sent == rows("run", "global_step")
+    assert len(sent) == 96 + 2
+    config = {item.key: item.value_json for record in records for item in record.run.config.update}
+    assert json.loads(config["env_id"]) == "tiny_envs:Catch-v0"
+    assert any(record.metric.step_metric == "global_step" for record in records)
+    assert [f.path for r in records for f in r.artifact.manifest.contents] == ["dqn_atari.py"]
+    (video,) = log.parent.glob("files/media/videos/*.mp4")
+    assert len(video_frames(video)) == 4
+
+
+def test_going_back_keeps_one_wandb_run_and_drops_no_row():
+    command(f"{BANDIT} --total-timesteps 160 --checkpoint-seconds 0")
+    command(f"{BANDIT} --total-timesteps 160 --resume-from 136")
+    first, second = sorted(Path("run/wandb").glob("offline-run-*/*.wandb"))
+    ids = {r.run.run_id for log in (first, second) for r in wandb_records(log) if r.HasField("run")}
+    assert ids == {json.loads(Path("run/config.json").read_text())["wandb_id"]}
+    sent = wandb_rows(second)
+    assert (sent[0]["global_step"], sent[-1]["global_step"]) == (136, 160)
+    assert sent == rows("run", "global_step")[-len(sent) :]
+    # wandb drops a row whose own step is lower than the last, so it must never be given one.
+    assert max(record.history.step.num for record in wandb_records(second)) < 136
+
+
+def test_training_goes_on_when_the_wandb_service_dies():
+    with start(f"{BANDIT} --total-timesteps 8000") as process:
+        metrics = Path("run/metrics.jsonl")
+        wait_for(lambda: metrics.exists() and metrics.stat().st_size, process)
+        (service,) = [p for p in psutil.Process(process.pid).children() if "wandb" in p.name()]
+        service.kill()
+        _, stderr = process.communicate(timeout=120)
+    assert process.returncode == 0
+    assert stderr.count("warning: wandb failed") == 1
+    assert "Traceback" not in stderr
+    assert summary("run")["finished"]
+    assert len(rows("run", "charts/episodic_return")) == 8000
+
+
+def test_tracking_with_no_login_exits_2_and_writes_nothing(tmp_path):
+    env = {
+        name: value
+        for name, value in (os.environ | ENVIRONMENT).items()
+        if name not in ("WANDB_MODE", "WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE")
+    }
+    env |= {"NETRC": str(tmp_path / "absent")}
+    _, stderr = command(BANDIT, expect=2, env=env, stdin=DEVNULL)
+    assert "wandb login" in stderr
+    assert "Traceback" not in stderr
+    assert not Path("run").exists()
