@@ -449,7 +449,8 @@ class Replay:
     def forecast(self, transitions: int) -> tuple[int, int]:
         """Bytes of memory and of disk for this many transitions like those held, with a folder."""
         frames = self._frames
-        blocks = (len(frames.previous) - len(frames.unused)) * transitions / max(len(self), 1)
+        in_use = len(frames.previous) - len(frames.unused)
+        blocks = transitions * (in_use / len(self) if len(self) else 1 / frames.block_length)
         index = self._index_bytes() * transitions / self.capacity + blocks * (4 + 3 * 8)
         frame_bytes = blocks * frames.mean_block_bytes()
         held = min(frame_bytes, _FILE_BYTES) if isinstance(frames, _BlockFrames) else frame_bytes

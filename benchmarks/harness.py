@@ -7,6 +7,8 @@ import platform
 import subprocess
 import sys
 import tempfile
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +22,22 @@ def print_machine() -> None:
     print(f"{os.cpu_count()} {platform.machine()} cores", python, *versions, sep=", ", flush=True)
 
 
-def start_dqn(run_dir: Path, flags: str) -> subprocess.Popen[bytes]:
-    command = [sys.executable, str(ROOT / "dqn_atari.py"), "--run-dir", str(run_dir)]
-    return subprocess.Popen([*command, *flags.split()], stdout=subprocess.DEVNULL)
+def start_dqn(run_dir: Path, flags: str, **options: Any) -> subprocess.Popen[bytes]:
+    """It runs in this folder, where it finds `synthetic_envs`."""
+    command = [sys.executable, str(ROOT / "dqn_atari.py"), "--run-dir", str(run_dir.resolve())]
+    options.setdefault("stdout", subprocess.DEVNULL)
+    return subprocess.Popen([*command, *flags.split()], cwd=ROOT / "benchmarks", **options)
+
+
+def wait_for(condition: Callable[..., object], process: subprocess.Popen[bytes]) -> None:
+    while not condition():
+        if process.poll() is not None:
+            sys.exit(f"the run ended early, with status {process.returncode}")
+        time.sleep(0.02)
+
+
+def read_summary(run_dir: Path) -> dict[str, Any]:
+    return json.loads((run_dir / "summary.json").read_text())
 
 
 def read_rows(run_dir: Path, having: str) -> list[dict[str, Any]]:
@@ -36,4 +51,4 @@ def dqn_speed(flags: str) -> float:
     with tempfile.TemporaryDirectory() as folder:
         if start_dqn(Path(folder), f"{flags} --eval-interval 0").wait():
             sys.exit(f"dqn_atari.py {flags} failed")
-        return json.loads((Path(folder) / "summary.json").read_text())["steps_per_second"]
+        return read_summary(Path(folder))["steps_per_second"]

@@ -17,6 +17,7 @@ from frugalrl import folder, machine
 from frugalrl.envs import Envs, screens
 from frugalrl.errors import UsageError
 from frugalrl.flags import RunArgs, flag, spelled
+from frugalrl.progress import warn
 
 LowerUpdate = Callable[[Any, Envs], jax.stages.Lowered]  # the state is its first traced argument
 MakeReplay = Callable[[Any, Envs], Any]
@@ -156,15 +157,19 @@ class Planner:
         shape = envs.obs.shape[1:]
         if shape not in self._trials:
             replay = self._trials[shape] = make_replay(_with(args, buffer_size=_TRIAL_STEPS), envs)
-            steps = _TRIAL_STEPS if len(shape) > 1 else _TRIAL_STEPS // 10
-            with envs.remake(1, 0) as trial:
-                space, deadline = copy.deepcopy(trial.action_space), time.time() + _TRIAL_SECONDS
-                space.seed(0)
-                while len(replay) < steps and replay.nbytes < _TRIAL_BYTES:
-                    replay.add(*trial.step([space.sample() - getattr(space, "start", 0)])[:6])
-                    if time.time() > deadline:
-                        break
+            try:
+                _play_at_random(envs, replay, _TRIAL_STEPS if len(shape) > 1 else _TRIAL_STEPS // 10)
+            except Exception as error:  # a real game, say, may allow only one instance
+                warn(f"the replay's size is a guess, as a second environment failed: {error!r}")
         return self._trials[shape]
+
+
+def _play_at_random(like: Envs, replay: Any, steps: int) -> None:
+    with like.remake(1, 0) as envs:
+        space, deadline = copy.deepcopy(envs.action_space), time.monotonic() + _TRIAL_SECONDS
+        space.seed(0)
+        while len(replay) < steps and replay.nbytes < _TRIAL_BYTES and time.monotonic() < deadline:
+            replay.add(*envs.step([space.sample() - getattr(space, "start", 0)])[:6])
 
 
 def _cut(args: RunArgs, envs: Envs, cause: str, factor: float) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from helpers import CATCH, contents, parse, train
+from helpers import CATCH, contents, parse, summary, train
 
 import dqn_atari
 from frugalrl import UsageError, machine, memory
@@ -25,6 +25,12 @@ def test_a_dry_run_prints_the_settings_and_the_plan_and_writes_nothing(capsys, t
     assert "--gamma 0.5\n" in out
     assert 60 < int(re.search(r"replay of 1,000,000 at (\d+) bytes", out)[1]) < 130
     assert not list(tmp_path.iterdir())
+
+
+def test_an_environment_that_allows_one_instance_still_trains(capsys):
+    run = train("--env-id tiny_envs:Single-v0 --num-envs 1 --total-timesteps 20 --eval-interval 0")
+    assert summary(run)["finished"]
+    assert "the replay's size is a guess" in capsys.readouterr().err
 
 
 def test_sizes_worked_out_by_hand():

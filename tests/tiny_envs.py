@@ -133,6 +133,21 @@ class Faulty(Const):
         return obs * (np.nan if fault == "obs" else 1), np.nan if fault == "reward" else 1, *rest
 
 
+class Single(Const):
+    """Allows one instance at a time, as a real game may."""
+
+    running = False
+
+    def __init__(self):
+        super().__init__()
+        assert not Single.running
+        Single.running = True
+
+    def close(self):
+        Single.running = False
+
+
+gym.register("Single-v0", Single, max_episode_steps=10)
 gym.register("Bandit-v0", Bandit)
 gym.register("Faulty-v0", Faulty, max_episode_steps=10)
 for name, options in {
