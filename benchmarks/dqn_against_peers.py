@@ -7,9 +7,8 @@ python benchmarks/dqn_against_peers.py .venv-peers/bin/python
 
 import argparse
 import statistics
-import subprocess
 
-from harness import PONG, ROOT, dqn_speed, print_machine
+from harness import PONG, dqn_speed, peer_speed, print_machine
 
 # All three get a short warm-up and a small replay, and explore as they do for 90% of a full run.
 WARM_UP, BUFFER, EPSILON = 1_000, 20_000, 0.01
@@ -23,17 +22,7 @@ def speed(library: str, peers_python: str) -> float:
             f"--env-id {PONG} --preset cleanrl --learning-starts {WARM_UP} --buffer-size {BUFFER} "
             f"--start-e {EPSILON} --total-timesteps {total}"
         )
-    command = [
-        peers_python,
-        ROOT / "benchmarks/peer_dqn.py",
-        library,
-        WARM_UP,
-        total,
-        BUFFER,
-        EPSILON,
-    ]
-    output = subprocess.run(list(map(str, command)), check=True, stdout=subprocess.PIPE, text=True)
-    return float(output.stdout.split()[-1])
+    return peer_speed(peers_python, "peer_dqn", library, WARM_UP, total, BUFFER, EPSILON)
 
 
 if __name__ == "__main__":

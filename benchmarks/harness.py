@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +23,9 @@ def print_machine() -> None:
     print(f"{os.cpu_count()} {platform.machine()} cores", python, *versions, sep=", ", flush=True)
 
 
-def start_dqn(run_dir: Path, flags: str, **options: Any) -> subprocess.Popen[bytes]:
+def start_script(name: str, run_dir: Path, flags: str, **options: Any) -> subprocess.Popen[bytes]:
     """It runs in this folder, where it finds `synthetic_envs`."""
-    command = [sys.executable, str(ROOT / "dqn_atari.py"), "--run-dir", str(run_dir.resolve())]
+    command = [sys.executable, str(ROOT / f"{name}.py"), "--run-dir", str(run_dir.resolve())]
     options.setdefault("stdout", subprocess.DEVNULL)
     return subprocess.Popen([*command, *flags.split()], cwd=ROOT / "benchmarks", **options)
 
@@ -46,9 +47,18 @@ def read_rows(run_dir: Path, having: str) -> list[dict[str, Any]]:
     return [row for row in map(json.loads, lines) if having in row]
 
 
-def dqn_speed(flags: str) -> float:
+def script_speed(name: str, flags: str) -> float:
     """Steps a second while learning."""
     with tempfile.TemporaryDirectory() as folder:
-        if start_dqn(Path(folder), f"{flags} --eval-interval 0").wait():
-            sys.exit(f"dqn_atari.py {flags} failed")
+        if start_script(name, Path(folder), f"{flags} --eval-interval 0").wait():
+            sys.exit(f"{name}.py {flags} failed")
         return read_summary(Path(folder))["steps_per_second"]
+
+
+def peer_speed(python: str, program: str, *arguments: object) -> float:
+    command = [python, str(ROOT / "benchmarks" / f"{program}.py"), *map(str, arguments)]
+    return float(subprocess.check_output(command, text=True).split()[-1])
+
+
+start_dqn = partial(start_script, "dqn_atari")
+dqn_speed = partial(script_speed, "dqn_atari")

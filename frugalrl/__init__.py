@@ -5,7 +5,17 @@ from frugalrl.cli import main
 from frugalrl.envs import Envs, Step, make_envs
 from frugalrl.errors import UsageError
 from frugalrl.evaluation import evaluate_saved
-from frugalrl.flags import Count, Fraction, NonNegative, Positive, Range, RunArgs, Whole
+from frugalrl.flags import (
+    Count,
+    Fraction,
+    NonNegative,
+    Positive,
+    Range,
+    RunArgs,
+    Whole,
+    divisors,
+    require_divisor,
+)
 from frugalrl.run import Run
 
 jax_settings.apply()
@@ -22,7 +32,9 @@ __all__ = [
     "Step",
     "UsageError",
     "Whole",
+    "divisors",
     "evaluate_saved",
     "main",
     "make_envs",
+    "require_divisor",
 ]

@@ -109,6 +109,24 @@ def learning_settings(args: RunArgs) -> dict[str, Any]:
     return {name: value for name, value in vars(args).items() if name not in _BOOKKEEPING}
 
 
+def divisors(number: int) -> list[int]:
+    small = [part for part in range(1, math.isqrt(number) + 1) if number % part == 0]
+    return sorted({*small, *(number // part for part in small)})
+
+
+def require_divisor(part_flag: str, part: int, whole_flag: str, whole: int) -> None:
+    """Refuse sizes that do not divide, naming the nearest of each that would."""
+    if whole % part:
+        below = [size for size in divisors(whole) if size < part]
+        parts = below[-1:] + divisors(whole)[len(below) :][:1]
+        wholes = [size for size in (whole // part * part, (whole // part + 1) * part) if size]
+        raise UsageError(
+            f"{part_flag} {part} does not divide {whole_flag} {whole}. The nearest that do: "
+            f"{part_flag} {' or '.join(map(str, parts))}; "
+            f"{whole_flag} {' or '.join(map(str, wholes))}"
+        )
+
+
 def spelled(value: Any) -> str:
     """A flag's value as it is typed."""
     return " ".join(map(str, value)) if isinstance(value, tuple | list) else str(value)

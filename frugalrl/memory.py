@@ -158,7 +158,9 @@ class Planner:
         if shape not in self._trials:
             replay = self._trials[shape] = make_replay(_with(args, buffer_size=_TRIAL_STEPS), envs)
             try:
-                _play_at_random(envs, replay, _TRIAL_STEPS if len(shape) > 1 else _TRIAL_STEPS // 10)
+                _play_at_random(
+                    envs, replay, _TRIAL_STEPS if len(shape) > 1 else _TRIAL_STEPS // 10
+                )
             except Exception as error:  # a real game, say, may allow only one instance
                 warn(f"the replay's size is a guess, as a second environment failed: {error!r}")
         return self._trials[shape]
@@ -178,8 +180,13 @@ def _cut(args: RunArgs, envs: Envs, cause: str, factor: float) -> dict[str, Any]
     if cause == "replay":
         return {"buffer_size": _round(factor * min(settings["buffer_size"], args.total_timesteps))}
     if cause == "batch":
-        names = [name for name in ("batch_size", "num_steps") if name in settings]
-        return {name: _round(factor * settings[name]) for name in names[:1]}
+        name = "num_steps" if settings.get("num_steps") else "batch_size"
+        if not (size := settings.get(name)):
+            return {}
+        # The other sizes still have to divide it.
+        unit = math.lcm(*(settings.get(n) or 1 for n in ("minibatch_size", "num_minibatches")))
+        unit = math.lcm(unit, envs.num_envs) if "num_steps" in settings else unit
+        return {name: unit * _round(factor * size / unit)}
     if _has_large_frames(args, envs):
         return {"frame_size": _SMALL_FRAME}
     name = "mlp_sizes" if envs.obs.ndim == 2 and "mlp_sizes" in settings else "hidden_sizes"

@@ -180,11 +180,13 @@ class Run:
         step: Step,
         losses: Sequence[Mapping[str, Any]] = (),
         gauges: Mapping[str, float] | None = None,
+        updates: int | None = None,
     ) -> None:
         """Count a step of all environments, and log what is due.
 
         `losses` has a dict for each update just started; they are averaged over a log interval.
-        They are read one call later, so that the device need not finish them now.
+        They are read one call later, so that the device need not finish them now. Give `updates`
+        if each dict stands for several.
         """
         self._need_folder()
         previous_step, self.step = self.step, self.step + len(step.rewards)
@@ -193,7 +195,7 @@ class Run:
             self._log({"charts/episodic_return": score, "charts/episodic_length": length})
         self._collect_losses()
         self._running_updates = losses
-        self._progress.updates += len(losses)
+        self._progress.updates += len(losses) if updates is None else updates
         if losses and self._warm_up is None:
             self._end_warm_up()
         if self.updates >= self._profile_until:

@@ -18,7 +18,7 @@ from frugalrl.progress import warn
 DEFAULT_SECONDS = 120
 DEFAULT_SHARE = 0.005  # of the wall time; slower saves come less often
 _STATE = "state.npz"
-_SAVED_ATTRIBUTES = (np.ndarray, np.generic, jax.Array, int, float, np.random.Generator)
+_SAVED = (np.ndarray, np.generic, jax.Array, int, float, np.random.Generator)
 
 
 class Saver:
@@ -109,7 +109,7 @@ class Saver:
 
 
 class _Attributes:
-    """Makes a store of an object's arrays, numbers and random generators."""
+    """Makes a store of an object's arrays, numbers and random generators, and trees of them."""
 
     def __init__(self, owner: object) -> None:
         self._owner = owner
@@ -121,4 +121,8 @@ class _Attributes:
         vars(self._owner).update(trees.load(path, self._values()))
 
     def _values(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self._owner).items() if isinstance(v, _SAVED_ATTRIBUTES)}
+        return {
+            name: value
+            for name, value in vars(self._owner).items()
+            if (leaves := jax.tree.leaves(value)) and all(isinstance(x, _SAVED) for x in leaves)
+        }

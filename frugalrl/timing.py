@@ -18,9 +18,14 @@ _REMEDIES = {
     "replay": [
         ("compress_replay", "--no-compress-replay skips decompression, but needs far more memory"),
         ("train_frequency", "a larger {} samples less often"),
+        ("updates_per_call", "a larger {} makes fewer, larger draws"),
     ],
     "transfer": [("train_frequency", "a larger {} sends fewer batches to the device")],
-    "updates": [("train_frequency", "a larger {} makes fewer updates a step; a GPU helps too")],
+    "updates": [
+        ("train_frequency", "a larger {} makes fewer updates a step; a GPU helps too"),
+        ("updates_per_step", "a smaller {}; a GPU helps too"),
+        ("update_epochs", "a smaller {}, or a larger --minibatch-size"),
+    ],
     "evaluation": [("eval_episodes", "a smaller {}, or a larger --eval-interval")],
     "saving": [("checkpoint_seconds", "a larger {}, or a --run-dir on a faster disk")],
 }

@@ -26,41 +26,41 @@ CATCH = (
 )
 
 
-def parse(flags=""):
-    return read_args(dqn_atari.Args, dqn_atari.PRESETS, shlex.split(flags))
+def parse(flags="", script=dqn_atari):
+    return read_args(script.Args, script.PRESETS, shlex.split(flags))
 
 
-def train(flags, run_dir="run"):
-    dqn_atari.train(parse(f"{flags} --run-dir {run_dir}"))
+def train(flags, run_dir="run", script=dqn_atari):
+    script.train(parse(f"{flags} --run-dir {run_dir}", script))
     return Path(run_dir)
 
 
-def train_until(step, flags, run_dir="run"):
+def train_until(step, flags, run_dir="run", script=dqn_atari):
     """Train in this process, which gets a SIGTERM in the round that reaches `step`."""
     record = Run.record
 
-    def record_then_signal(run, *args):
-        record(run, *args)
+    def record_then_signal(run, *args, **options):
+        record(run, *args, **options)
         if run.step >= step:
             signal.raise_signal(signal.SIGTERM)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit, match="143"):
         patch.setattr(Run, "record", record_then_signal)
-        train(flags, run_dir)
+        train(flags, run_dir, script)
     return Path(run_dir)
 
 
-def spy_on_update(monkeypatch, spy):
+def spy_on_update(monkeypatch, spy, script=dqn_atari):
     """Call `spy(batch, result)` at each update."""
-    update = dqn_atari.update
+    update = script.update
 
-    def spying(args, state, batch):
-        result = update(args, state, batch)
+    def spying(args, state, batch, *rest):
+        result = update(args, state, batch, *rest)
         spy(batch, result)
         return result
 
     spying.lower = update.lower
-    monkeypatch.setattr(dqn_atari, "update", spying)
+    monkeypatch.setattr(script, "update", spying)
 
 
 def wait_for(condition, process):

@@ -3,7 +3,11 @@ import re
 import pytest
 from helpers import ROOT
 
-from dqn_atari import Args
+import ddpg
+import dqn_atari
+import ppo_continuous
+import sac
+import td3
 from frugalrl.flags import flag
 
 
@@ -13,7 +17,18 @@ def test_python_examples_run(page):
     exec(example, {})
 
 
-def test_every_flag_is_in_the_docs():
-    text = "".join(page.read_text("utf-8") for page in (ROOT / "docs").glob("*.md"))
+@pytest.mark.parametrize(
+    ("script", "pages"),
+    [
+        (dqn_atari, "dqn"),
+        (ppo_continuous, "ppo"),
+        (ddpg, "ddpg"),
+        (td3, "ddpg td3"),
+        (sac, "ddpg sac"),
+    ],
+)
+def test_every_flag_is_in_the_docs(script, pages):
+    pages = [ROOT / "docs" / f"{page}.md" for page in ["runs", *pages.split()]]
+    text = "".join(page.read_text("utf-8") for page in pages)
     named = set(re.findall(r"--[a-z-]+", text.replace("--no-", "--")))
-    assert {flag(name) for name in vars(Args())} <= named
+    assert {flag(name) for name in vars(script.Args())} <= named

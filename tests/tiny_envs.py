@@ -147,6 +147,47 @@ class Single(Const):
         Single.running = False
 
 
+class Aim(gym.Env):
+    """Episodes of one step. The observation says where between its bounds the best action is."""
+
+    def __init__(self, offset=0.0, low=(0, -5), high=(1, 15)):
+        self.offset, self.observation_space = offset, Box(offset - 1, offset + 1, (1,), np.float64)
+        self.action_space = Box(np.array(low, float), np.array(high, float), dtype=np.float64)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.share = self.np_random.uniform(0.2, 0.8)
+        return np.array([self.offset + 2 * self.share - 1]), {}
+
+    def step(self, action):
+        space = self.action_space
+        assert space.contains(action)
+        shares = (action - space.low) / (space.high - space.low)
+        return np.array([self.offset]), -10 * np.mean((shares - self.share) ** 2), True, False, {}
+
+
+def continuous(entry_point):
+    """The same environment with an action from -1 to 1, which it ignores."""
+
+    def make():
+        env = entry_point()
+        env.action_space = Box(-1, 1, (1,))
+        return env
+
+    return make
+
+
+gym.register("Aim-v0", Aim, disable_env_checker=True)
+gym.register("FarAim-v0", Aim, kwargs={"offset": 100.0}, disable_env_checker=True)
+gym.register(
+    "GridAim-v0",
+    Aim,
+    kwargs=dict(low=[[0.1] * 2] * 3, high=[[0.3] * 2] * 3),
+    disable_env_checker=True,
+)
+gym.register("UnboundedAim-v0", Aim, kwargs={"high": (1, np.inf)}, disable_env_checker=True)
+gym.register("ContinuousConst-v0", continuous(Const), max_episode_steps=10)
+gym.register("ContinuousCounter-v0", continuous(Counter))
 gym.register("Single-v0", Single, max_episode_steps=10)
 gym.register("Bandit-v0", Bandit)
 gym.register("Faulty-v0", Faulty, max_episode_steps=10)

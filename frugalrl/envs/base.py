@@ -1,5 +1,6 @@
 """The interface that scripts see: every step is a real transition, and games are scored whole."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
@@ -60,6 +61,7 @@ class Envs(ABC):
         self.protocol = protocol
         self.is_atari = is_atari
         self.stacked = is_atari  # whether an observation's first axis is a sliding frame stack
+        self._own_action_space: gym.spaces.Box | None = None  # set by `use_vectors`
         self._scores = np.zeros(self.num_envs)
         self._lengths = np.zeros(self.num_envs, int)
 
@@ -68,21 +70,34 @@ class Envs(ABC):
         assert isinstance(self.action_space, gym.spaces.Discrete)
         return int(self.action_space.n)
 
+    @functools.cached_property
+    def action_bounds(self) -> np.ndarray:
+        """The lowest continuous action and the highest, [2, action_size]."""
+        assert isinstance(self.action_space, gym.spaces.Box)
+        return np.stack([self.action_space.low, self.action_space.high])
+
+    def use_vectors(self) -> None:
+        """From here on observations are flat float32, and actions are flat and kept in bounds."""
+        assert isinstance(self.action_space, gym.spaces.Box)
+        self._own_action_space = self.action_space
+        self.action_space = gym.spaces.flatten_space(self.action_space)
+        self.obs, self.stacked = self._as_given_out(self.obs), False
+
     def step(self, actions: ArrayLike) -> Step:
         """Discrete actions count from 0, whatever the space starts at."""
         actions = self._checked(np.array(actions))
         with blaming("the environment"):
-            outcome = self._step(actions)
+            outcome = self._step(self._as_taken_in(actions))
         _check_for_nan(outcome)
-        obs, self.obs = self.obs, outcome.obs_after_resets
+        obs, self.obs = self.obs, self._as_given_out(outcome.obs_after_resets)
         self._scores += outcome.rewards
         self._lengths += 1
         over = np.flatnonzero(outcome.game_over)
         episodes = [Episode(int(i), float(self._scores[i]), int(self._lengths[i])) for i in over]
         self._scores[over] = self._lengths[over] = 0
-        rewards = outcome.rewards.astype(np.float32)
+        rewards, next_obs = outcome.rewards.astype(np.float32), self._as_given_out(outcome.next_obs)
         return Step(
-            obs, actions, rewards, outcome.next_obs, outcome.terminated, outcome.truncated, episodes
+            obs, actions, rewards, next_obs, outcome.terminated, outcome.truncated, episodes
         )
 
     def snapshot(self) -> Any:
@@ -92,7 +107,7 @@ class Envs(ABC):
     def restart(self, snapshot: Any, step: int) -> None:
         """Start new episodes for a run that resumes at `step`, not those that it began with."""
         with blaming("the environment"):
-            self.obs = self._restart(snapshot, step)
+            self.obs = self._as_given_out(self._restart(snapshot, step))
         self._scores[:] = self._lengths[:] = 0
 
     def _restart(self, snapshot: Any, step: int) -> np.ndarray:
@@ -113,6 +128,17 @@ class Envs(ABC):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _as_given_out(self, obs: np.ndarray) -> np.ndarray:
+        if self._own_action_space is None:
+            return obs
+        return obs.astype(np.float32).reshape(self.num_envs, -1)
+
+    def _as_taken_in(self, actions: np.ndarray) -> np.ndarray:
+        if (space := self._own_action_space) is None:
+            return actions
+        actions = actions.astype(space.dtype).reshape(self.num_envs, *space.shape)
+        return np.minimum(np.maximum(actions, space.low), space.high)  # rounding may overstep
 
     def _checked(self, actions: np.ndarray) -> np.ndarray:
         """envpool checks nothing: a bad action there ends the process."""

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Literal
 
 import gymnasium as gym
+import numpy as np
 import psutil
 
 from frugalrl import machine
@@ -17,6 +18,7 @@ from frugalrl.envs.base import Envs, hashed_seeds
 from frugalrl.envs.on_envpool import EnvpoolEnvs, family_ids
 from frugalrl.envs.on_gymnasium import GymnasiumEnvs
 from frugalrl.errors import UsageError, blaming
+from frugalrl.progress import warn
 
 Backend = Callable[[list[int], int | None, bool], Envs]  # seeds, time limit, whether to render
 MAX_FRAME_SIDE, MAX_FRAME_STACK = 4096, 256
@@ -28,7 +30,7 @@ def make_envs(
     num_envs: int,
     seed: int | tuple[int, ...],
     *,
-    actions: Literal["discrete"] | None = None,
+    actions: Literal["discrete", "continuous"] | None = None,
     max_episode_steps: int | None = None,
     episodic_life: bool = False,
     render: bool = False,
@@ -37,7 +39,8 @@ def make_envs(
 ) -> Envs:
     """Different seeds share no environment.
 
-    `actions` is the kind of action that the caller needs. `episodic_life` concerns Atari only.
+    `actions` is the kind of action that the caller needs. With "continuous", observations and
+    actions are flat vectors. `episodic_life` concerns Atari only.
     `frame_size` is a height and a width, or one number for both. Without it and `frame_stack`,
     Atari has four 84x84 frames, and other environments have their own observations.
     """
@@ -56,20 +59,35 @@ def make_envs(
             envs = backend(hashed_seeds(seed, num_envs), max_episode_steps, render)
     except gym.error.Error as error:
         raise UsageError(f"--env-id {env_id}: {error}") from error
-    if actions == "discrete" and not isinstance(envs.action_space, gym.spaces.Discrete):
+    if misfit := _misfit(envs, actions):
         envs.close()
-        raise UsageError(
-            f"--env-id {env_id}: this script needs discrete actions, not {envs.action_space}"
-        )
+        raise UsageError(f"--env-id {env_id}: this script needs {misfit}")
+    if actions == "continuous":
+        envs.use_vectors()
     envs.remake = functools.partial(
         make_envs,
         env_id,
+        actions=actions,
         max_episode_steps=max_episode_steps,
         episodic_life=episodic_life,
         frame_size=frame_size,
         frame_stack=frame_stack,
     )
     return envs
+
+
+def _misfit(envs: Envs, actions: str | None) -> str | None:
+    space = envs.action_space
+    if actions == "discrete" and not isinstance(space, gym.spaces.Discrete):
+        return f"discrete actions, not {space}"
+    if actions == "continuous":
+        if not (isinstance(space, gym.spaces.Box) and space.low.dtype.kind == "f"):
+            return f"continuous actions, not {space}"
+        if not (np.abs([space.low, space.high]) < 1e30).all():  # some write the largest float
+            return f"finite bounds on the actions, not {space}"
+        if envs.obs.ndim > 2 and envs.obs.dtype == np.uint8:
+            return "vectors as observations, not pictures"
+    return None
 
 
 def _check_room_for(num_envs: int, backend: Backend) -> None:
@@ -112,14 +130,19 @@ def _backend(
         )
 
     pooled = family_ids("classic_control") + family_ids("box2d")
-    if name in gym.registry and "mujoco" in str(gym.registry[name].entry_point):
+    # Those of dm_control, such as CheetahRun-v1, are not in Gymnasium's registry.
+    is_unknown = name not in pooled and name not in gym.registry
+    if is_unknown or (name in gym.registry and "mujoco" in str(gym.registry[name].entry_point)):
         try:
-            pooled += family_ids("mujoco.gym")
+            pooled += family_ids("mujoco.dmc" if is_unknown else "mujoco.gym")
         except (ImportError, OSError) as error:
-            raise UsageError(
-                f"--env-id {name}: MuJoCo needs the system libraries libEGL and libOpenGL. On "
-                f"Debian or Ubuntu: apt-get install libegl1 libopengl0 ({error})"
-            ) from error
+            advice = (
+                "needs the system libraries libEGL and libOpenGL. On Debian or Ubuntu: "
+                f"apt-get install libegl1 libopengl0 ({error})"
+            )
+            if not is_unknown:
+                raise UsageError(f"--env-id {name}: MuJoCo {advice}") from error
+            warn(f"{name} may be of dm_control, which {advice}")
     if name not in pooled:
         return functools.partial(on_gymnasium, _registered(name, known=[*atari_ids, *pooled]))
     if frame_size or frame_stack:

@@ -77,7 +77,7 @@ class EnvpoolEnvs(Envs):
         self._pool = self._make(num_envs=len(seeds), seed=seeds)
         with warnings.catch_warnings():  # about the spaces that envpool builds on first use
             warnings.filterwarnings("ignore", ".*precision lowered")
-            return self._pool.reset()[0], self._pool.action_space
+            return _joined(self._pool.reset()[0]), self._pool.action_space
 
     def _restart(self, snapshot: Any, step: int) -> np.ndarray:
         self._pool.close()
@@ -86,12 +86,19 @@ class EnvpoolEnvs(Envs):
     def _step(self, actions: np.ndarray) -> Outcome:
         next_obs, rewards, terminated, truncated, info = self._pool.step(actions)
         game_over = (info["terminated"] > 0 if self.is_atari else terminated) | truncated
-        obs = next_obs
+        obs = next_obs = _joined(next_obs)
         ended = np.flatnonzero(terminated | truncated).astype(np.int32)
         if len(ended):
             # The step after an end only resets, so take it now. `reset` would restart the whole
             # game after a lost life.
             first_obs, *_, reset_info = self._pool.step(actions[ended], ended)
             obs = next_obs.copy()
-            obs[reset_info["env_id"]] = first_obs
+            obs[reset_info["env_id"]] = _joined(first_obs)
         return Outcome(next_obs, rewards, terminated, truncated, game_over, obs)
+
+
+def _joined(obs: np.ndarray | dict[str, np.ndarray]) -> np.ndarray:
+    """dm_control's observations are dicts. Their parts are joined in the order of their names."""
+    if not isinstance(obs, dict):
+        return obs
+    return np.concatenate([part.reshape(len(part), -1) for _, part in sorted(obs.items())], axis=1)

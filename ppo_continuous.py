@@ -1,0 +1,503 @@
+"""PPO (Schulman et al. 2017) for continuous actions. Each update is one jitted call.
+
+    python ppo_continuous.py --env-id HalfCheetah-v4
+
+The recipe, the metrics and the results are in docs/ppo.md.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Any, Literal, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import struct
+
+import frugalrl
+from frugalrl import Count, Envs, Fraction, NonNegative, Positive, Run, Step, UsageError
+
+Size = Annotated[int, frugalrl.Range(1, 10**9, "from 1 to 1e9")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Args(frugalrl.RunArgs):
+    """Train PPO. All steps are agent steps, summed over the environments, but for --num-steps."""
+
+    env_id: str = "HalfCheetah-v4"
+    """the environment: an envpool or Gymnasium id, or module:id for your own"""
+    total_timesteps: Count = 1_000_000
+    """steps to train for"""
+    num_envs: Count = 64
+    """environments that step together"""
+
+    batch_size: Size | None = None
+    """steps an update; by default 2,048, or the nearest that the other sizes divide"""
+    num_steps: Size | None = None
+    """the same for each environment, in place of batch-size"""
+    minibatch_size: Size | None = None
+    """steps in a gradient step; by default 64, or the nearest that divides the batch"""
+    num_minibatches: Size | None = None
+    """the same as parts of the batch, in place of minibatch-size"""
+    update_epochs: Count = 10
+    """passes over the batch"""
+
+    hidden_sizes: tuple[Count, ...] = (64, 64)
+    """hidden layers of the actor and of the critic"""
+    critic_activation: Literal["tanh", "relu"] = "tanh"
+    """the critic's activation; the actor has tanh"""
+    init_log_std: Annotated[float, frugalrl.Range(-10, 10, "from -10 to 10")] = -0.5
+    """log of the policy's first deviation, where actions range from -1 to 1"""
+    bound_mean: bool = False
+    """squash the policy's mean, though not its samples, into the range of the actions"""
+    scale_actions: bool = True
+    """let the policy's range of -1 to 1 stand for the bounds; else its unit is the environment's"""
+    sample_in_eval: bool = False
+    """evaluate with sampled actions, not the mean"""
+
+    normalize_obs: bool = True
+    """standardise observations by their running mean and variance"""
+    obs_epsilon: Positive = 1e-8
+    """added to that variance"""
+    obs_clip: Positive = 10.0
+    """the most that a standardised observation may be"""
+    normalize_rewards: bool = True
+    """divide rewards by the running deviation of their discounted sums"""
+    reward_scale: Positive = 1.0
+    """multiply rewards by this, after any normalisation"""
+
+    gamma: Fraction = 0.99
+    """the discount"""
+    gae_lambda: Fraction = 0.95
+    """lambda of generalised advantage estimation"""
+    recompute_advantages: bool = True
+    """estimate the advantages afresh before each epoch"""
+    norm_adv: bool = False
+    """standardise the advantages of each minibatch"""
+    clip_coef: Positive = 0.2
+    """how far the ratio of probabilities may move from 1"""
+    anneal_clip: bool = False
+    """lower clip-coef to 0 over the run"""
+    clip_vloss: bool = False
+    """hold the values within clip-coef of the old ones too"""
+    vf_coef: NonNegative = 0.5
+    """weight of the value loss, which is half the squared error"""
+    ent_coef: NonNegative = 0.0
+    """weight of the entropy bonus"""
+    target_kl: Positive | None = None
+    """end an update after an epoch whose approximate KL divergence is above this"""
+
+    optimizer: Literal["adam", "rmsprop", "smorms3"] = "adam"
+    """the optimiser"""
+    learning_rate: Positive = 3e-4
+    """its first step size"""
+    anneal_lr: bool = True
+    """lower the step size in a straight line over the run"""
+    final_lr_fraction: Fraction = 1 / 3
+    """to this share of the first"""
+    adam_eps: Positive = 1e-8
+    """the epsilon of Adam and RMSProp"""
+    weight_decay: NonNegative = 0.0
+    """add this multiple of each weight matrix to its gradient"""
+    max_grad_norm: NonNegative = 0.01
+    """clip the gradient to this norm, by default so low that all count alike; 0 for no clipping"""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        batch_sizes(self)
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "cleanrl": dict(
+        num_envs=1,
+        init_log_std=0.0,
+        scale_actions=False,
+        sample_in_eval=True,
+        recompute_advantages=False,
+        norm_adv=True,
+        clip_vloss=True,
+        final_lr_fraction=0.0,
+        adam_eps=1e-5,
+        max_grad_norm=0.5,
+    ),
+    "chainerrl": dict(
+        num_envs=1,
+        eval_interval=10_000,
+        critic_activation="relu",
+        init_log_std=math.log(0.83),
+        scale_actions=False,
+        sample_in_eval=True,
+        obs_epsilon=0.01,
+        obs_clip=5.0,
+        normalize_rewards=False,
+        reward_scale=0.01,
+        recompute_advantages=False,
+        anneal_clip=True,
+        vf_coef=2.0,  # 1 for the whole squared error
+        final_lr_fraction=0.0,
+        adam_eps=1e-5,
+        max_grad_norm=0.0,
+    ),
+}
+
+
+def batch_sizes(args: Args) -> tuple[int, int]:
+    """The steps of an update and of a minibatch."""
+    by_steps = args.num_steps and args.num_steps * args.num_envs
+    batch, size, count = args.batch_size or by_steps, args.minibatch_size, args.num_minibatches
+    if by_steps not in (None, batch) or (size and count and batch not in (None, size * count)):
+        raise UsageError(
+            "give --batch-size or --num-steps, and --minibatch-size or --num-minibatches"
+        )
+    if batch is None:
+        unit = math.lcm(args.num_envs, size or count or 64)
+        batch = size * count if size and count else unit * max(round(2048 / unit), 1)
+    frugalrl.require_divisor("--num-envs", args.num_envs, "--batch-size", batch)
+    frugalrl.require_divisor("--minibatch-size", size or 1, "--batch-size", batch)
+    frugalrl.require_divisor("--num-minibatches", count or 1, "--batch-size", batch)
+    size = size or (count and batch // count)
+    return batch, size or min(frugalrl.divisors(batch), key=lambda d: max(d / 64, 64 / d))
+
+
+class ActorCritic(nn.Module):
+    """Two networks that share nothing."""
+
+    args: Args
+    action_size: int
+
+    @nn.compact
+    def __call__(self, obs: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The policy's mean and log deviation, both [batch, action_size], and the values."""
+
+        def mlp(activation: Any, outputs: int, last_gain: float) -> jax.Array:
+            x, orthogonal = obs, nn.initializers.orthogonal
+            for size in self.args.hidden_sizes:
+                x = activation(nn.Dense(size, kernel_init=orthogonal(2**0.5))(x))
+            return nn.Dense(outputs, kernel_init=orthogonal(last_gain))(x)
+
+        mean = mlp(nn.tanh, self.action_size, 0.01)
+        values = mlp(getattr(nn, self.args.critic_activation), 1, 1.0)[:, 0]
+        first_log_std = nn.initializers.constant(self.args.init_log_std)
+        log_std = self.param("log_std", first_log_std, (self.action_size,), jnp.float32)
+        return mean, jnp.broadcast_to(log_std, mean.shape), values
+
+
+class Moments(struct.PyTreeNode):
+    """A running mean and variance."""
+
+    mean: jax.Array
+    var: jax.Array
+    count: jax.Array
+
+    def including(self, rows: jax.Array) -> "Moments":
+        count, shift = self.count + len(rows), rows.mean(axis=0) - self.mean
+        new = len(rows) / count
+        var = (1 - new) * self.var + new * rows.var(axis=0) + new * (1 - new) * shift**2
+        return Moments(self.mean + new * shift, var, count)
+
+
+class Model(struct.PyTreeNode):
+    """All that acting needs. This is what gets saved."""
+
+    network: ActorCritic = struct.field(pytree_node=False)
+    params: Any
+    obs_moments: Moments
+    bounds: jax.Array  # [2, action_size]
+
+    def outputs(self, obs: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+        args, moments = self.network.args, self.obs_moments
+        if args.normalize_obs:
+            obs = (obs - moments.mean[None]) / jnp.sqrt(moments.var[None] + args.obs_epsilon)
+            obs = jnp.clip(obs, -args.obs_clip, args.obs_clip)
+        mean, log_std, values = map(jnp.asarray, self.network.apply(self.params, obs))
+        if args.bound_mean:
+            mean = nn.tanh(mean) if args.scale_actions else to_bounds(nn.tanh(mean), self.bounds)
+        return mean, log_std, values
+
+
+class State(struct.PyTreeNode):
+    model: Model
+    opt_state: optax.OptState
+    return_moments: Moments
+    running_returns: jax.Array  # [envs], discounted sums of each episode's rewards so far
+    key: jax.Array
+
+
+class Rollout(NamedTuple):
+    """Each is [steps, envs, ...]."""
+
+    obs: Any
+    actions: Any  # as sampled, before any clipping
+    rewards: Any
+    next_obs: Any
+    terminated: Any
+    starts: Any  # whether obs is the first of an episode
+
+
+class Samples(NamedTuple):
+    obs: jax.Array
+    actions: jax.Array
+    log_probs: jax.Array  # under the policy that acted
+    values: jax.Array  # likewise
+    advantages: jax.Array
+    returns: jax.Array
+
+
+def smorms3(learning_rate: Any, eps: float = 1e-16) -> optax.GradientTransformation:
+    """RMSProp whose memory and step shrink where the gradient is mostly noise (Funk 2015)."""
+
+    def init(flat: Any) -> Any:
+        return jnp.ones_like(flat), jnp.zeros_like(flat), jnp.zeros_like(flat)
+
+    def step(grad: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        memory, mean, square = state
+        rate = 1 / (memory + 1)
+        mean, square = (1 - rate) * mean + rate * grad, (1 - rate) * square + rate * grad**2
+        signal = mean**2 / (square + eps)
+        change = -grad * jnp.minimum(learning_rate, signal) / (jnp.sqrt(square) + eps)
+        return change, (1 + memory * (1 - signal), mean, square)
+
+    return optax.flatten(optax.GradientTransformation(init, step))
+
+
+def make_optimizer(args: Args, learning_rate: Any) -> optax.GradientTransformation:
+    optimizer = {
+        "adam": optax.adam(learning_rate, eps=args.adam_eps),
+        "rmsprop": optax.rmsprop(learning_rate, 0.99, args.adam_eps, eps_in_sqrt=False),
+        "smorms3": smorms3(learning_rate),
+    }[args.optimizer]
+    clip = optax.clip_by_global_norm(args.max_grad_norm) if args.max_grad_norm else optax.identity()
+    decay = optax.add_decayed_weights(
+        args.weight_decay, partial(jax.tree.map, lambda x: x.ndim > 1)
+    )
+    # On one flat vector the optimiser is a few operations, not a few for each layer.
+    return optax.chain(decay, optax.flatten(optax.chain(clip, optimizer)))
+
+
+@partial(jax.jit, static_argnames="args")
+def init_state(args: Args, obs: np.ndarray, bounds: np.ndarray) -> State:
+    def no_moments(*shape: int) -> Moments:
+        return Moments(jnp.zeros(shape), jnp.ones(shape), jnp.zeros(()))
+
+    key, init_key = jax.random.split(jax.random.key(args.seed))
+    network = ActorCritic(args, bounds.shape[1])
+    params = network.init(init_key, obs[:1])
+    model = Model(network, params, no_moments(obs.shape[1]), jnp.asarray(bounds))
+    return State(
+        model, make_optimizer(args, 0).init(params), no_moments(), jnp.zeros(len(obs)), key
+    )
+
+
+def log_density(mean: jax.Array, log_std: jax.Array, actions: jax.Array) -> jax.Array:
+    distances = (actions - mean) * jnp.exp(-log_std)
+    return jnp.sum(-(distances**2 + jnp.log(2 * jnp.pi)) / 2 - log_std, axis=1)
+
+
+def scale_rewards(args: Args, state: State, rollout: Rollout) -> tuple[State, jax.Array]:
+    def add(returns: jax.Array, step: Rollout) -> tuple[jax.Array, jax.Array]:
+        returns = jnp.where(step.starts, 0, args.gamma * returns) + step.rewards
+        return returns, returns
+
+    if not args.normalize_rewards:
+        return state, args.reward_scale * rollout.rewards
+    running_returns, returns = jax.lax.scan(add, state.running_returns, rollout)
+    moments = state.return_moments.including(returns.ravel())
+    rewards = args.reward_scale * jnp.clip(rollout.rewards / jnp.sqrt(moments.var + 1e-8), -10, 10)
+    return state.replace(return_moments=moments, running_returns=running_returns), rewards
+
+
+def gae(args: Args, rollout: Rollout, values: jax.Array, next_values: jax.Array) -> jax.Array:
+    """Only death is worth 0. A time limit or a restart ends the sum, but keeps the next value."""
+
+    def add(later: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        error, starts = step
+        advantages = error + args.gamma * args.gae_lambda * later
+        return jnp.where(starts, 0, advantages), advantages
+
+    errors = rollout.rewards + args.gamma * jnp.where(rollout.terminated, 0, next_values) - values
+    return jax.lax.scan(add, jnp.zeros_like(values[0]), (errors, rollout.starts), reverse=True)[1]
+
+
+def ppo_loss(args: Args, model: Model, samples: Samples, clip: Any) -> tuple[jax.Array, Any]:
+    mean, log_std, values = model.outputs(samples.obs)
+    log_ratios = log_density(mean, log_std, samples.actions) - samples.log_probs
+    ratios, advantages = jnp.exp(log_ratios), samples.advantages
+    if args.norm_adv and len(advantages) > 1:
+        advantages = (advantages - advantages.mean()) / (advantages.std(ddof=1) + 1e-8)
+    clipped = jnp.clip(ratios, 1 - clip, 1 + clip)
+    policy_loss = -jnp.minimum(ratios * advantages, clipped * advantages).mean()
+
+    errors = (values - samples.returns) ** 2
+    if args.clip_vloss:
+        held = samples.values + jnp.clip(values - samples.values, -clip, clip)
+        errors = jnp.maximum(errors, (held - samples.returns) ** 2)
+    value_loss = errors.mean() / 2
+    entropy = jnp.sum(log_std[0] + jnp.log(2 * jnp.pi * jnp.e) / 2)
+    return policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy, {
+        "losses/policy_loss": policy_loss,
+        "losses/value_loss": value_loss,
+        "losses/entropy": entropy,
+        "losses/old_approx_kl": -log_ratios.mean(),
+        "losses/approx_kl": jnp.mean(ratios - 1 - log_ratios),
+        "losses/clipfrac": jnp.mean(ratios != clipped),
+    }
+
+
+def learning_rate_at(args: Args, progress: Any) -> Any:
+    return args.learning_rate * (1 - args.anneal_lr * (1 - args.final_lr_fraction) * progress)
+
+
+@partial(jax.jit, static_argnames="args", donate_argnames="state")
+def update(args: Args, state: State, rollout: Rollout, progress: float) -> tuple[State, Any]:
+    """Advantages, epochs and minibatches. `progress` goes from 0 to 1 over the run."""
+    state, rewards = scale_rewards(args, state, rollout)
+    rollout = rollout._replace(rewards=rewards)
+    flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), rollout)
+    mean, log_std, old_values = state.model.outputs(flat.obs)
+    old_log_probs = log_density(mean, log_std, flat.actions)
+    optimizer = make_optimizer(args, learning_rate_at(args, progress))
+    clip = args.clip_coef * (1 - args.anneal_clip * progress)
+
+    def estimate(model: Model) -> Samples:
+        values = (model.outputs(obs)[2] for obs in (flat.obs, flat.next_obs))
+        now, after = (value.reshape(rewards.shape) for value in values)
+        advantages = gae(args, rollout, now, after).ravel()
+        returns = advantages + now.ravel()
+        return Samples(flat.obs, flat.actions, old_log_probs, old_values, advantages, returns)
+
+    def gradient_step(state: State, minibatch: Samples) -> tuple[State, Any]:
+        grads, metrics = jax.grad(
+            lambda params: ppo_loss(args, state.model.replace(params=params), minibatch, clip),
+            has_aux=True,
+        )(state.model.params)
+        changes, opt_state = optimizer.update(grads, state.opt_state, state.model.params)
+        model = state.model.replace(params=optax.apply_updates(state.model.params, changes))
+        return state.replace(model=model, opt_state=opt_state), metrics
+
+    def epoch(carry: tuple[State, Any]) -> tuple[State, Any]:
+        state, before = carry
+        key, order_key = jax.random.split(state.key)
+        order = jax.random.permutation(order_key, rewards.size).reshape(-1, batch_sizes(args)[1])
+        samples = estimate(state.model) if args.recompute_advantages else first
+        minibatches = jax.tree.map(lambda x: x[order], samples)
+        state, metrics = jax.lax.scan(gradient_step, state.replace(key=key), minibatches)
+        return state, jax.tree.map(jnp.mean, metrics) | {
+            "charts/epochs": before["charts/epochs"] + 1
+        }
+
+    def goes_on(carry: tuple[State, Any]) -> jax.Array:
+        too_far = carry[1]["losses/approx_kl"] > (args.target_kl or jnp.inf)
+        return (carry[1]["charts/epochs"] < args.update_epochs) & ~too_far
+
+    first = estimate(state.model)
+    names = [*jax.eval_shape(gradient_step, state, first)[1], "charts/epochs"]
+    state, metrics = jax.lax.while_loop(goes_on, epoch, (state, dict.fromkeys(names, 0.0)))
+    unexplained = first.advantages.var() / jnp.maximum(first.returns.var(), 1e-12)
+    # Only now, so that the ratios above start at 1.
+    model = state.model.replace(obs_moments=state.model.obs_moments.including(flat.obs))
+    return state.replace(model=model), metrics | {"losses/explained_variance": 1 - unexplained}
+
+
+def to_bounds(actions: Any, bounds: Any) -> Any:
+    return bounds[:1] + (actions + 1) / 2 * (bounds[1:] - bounds[:1])
+
+
+def for_environment(args: Args, actions: Any, bounds: Any) -> Any:
+    actions = to_bounds(actions, bounds) if args.scale_actions else actions
+    return actions.clip(bounds[:1], bounds[1:])
+
+
+@jax.jit
+def sample(model: Model, obs: np.ndarray, noise: Any) -> jax.Array:
+    mean, log_std, _ = model.outputs(obs)
+    return mean + jnp.exp(log_std) * noise
+
+
+@jax.jit
+def policy(model: Model, obs: np.ndarray, key: jax.Array) -> jax.Array:
+    """Actions for the environment in an evaluation."""
+    args, shape = model.network.args, (len(obs), model.bounds.shape[1])
+    noise = jax.random.normal(key, shape) if args.sample_in_eval else 0.0
+    return for_environment(args, sample(model, obs, noise), model.bounds)
+
+
+def empty_rollout(args: Args, envs: Envs, zeros: Any = np.zeros) -> Rollout:
+    def array(dtype: type, *shape: int) -> Any:
+        return zeros((batch_sizes(args)[0] // args.num_envs, args.num_envs, *shape), dtype)
+
+    obs, next_obs = (array(np.float32, envs.obs.shape[1]) for _ in range(2))
+    actions = array(np.float32, envs.action_bounds.shape[1])
+    return Rollout(obs, actions, array(np.float32), next_obs, array(bool), array(bool))
+
+
+class Actor:
+    """Fills the rollout a row at a time, so that a run can stop and go on at any step."""
+
+    def __init__(self, args: Args, envs: Envs, run: Run) -> None:
+        self.args, self.envs, self.timed = args, envs, run.timed
+        self.rng = np.random.default_rng([args.seed, 1])
+        self.rollout, self.row = empty_rollout(args, envs), 0
+        self.starts = np.ones(envs.num_envs, bool)
+
+    def collect(self, model: Model) -> Step:
+        with self.timed("acting"):
+            noise = self.rng.standard_normal(self.rollout.actions.shape[1:], np.float32)
+            actions = np.asarray(sample(model, self.envs.obs, noise))
+        with self.timed("environments"):
+            new = self.envs.step(for_environment(self.args, actions, self.envs.action_bounds))
+        row = Rollout(new.obs, actions, new.rewards, new.next_obs, new.terminated, self.starts)
+        for column, values in zip(self.rollout, row, strict=True):
+            column[self.row] = values
+        self.row = (self.row + 1) % len(self.rollout.obs)
+        self.starts = new.terminated | new.truncated
+        return new
+
+
+def make_envs(args: Args, num_envs: int) -> Envs:
+    return frugalrl.make_envs(
+        args.env_id,
+        num_envs,
+        args.seed,
+        actions="continuous",
+        max_episode_steps=args.max_episode_steps,
+    )
+
+
+def lower_update(args: Args, envs: Envs) -> jax.stages.Lowered:
+    """The update on shapes alone, from which the memory is planned."""
+    state = init_state.eval_shape(args, envs.obs, envs.action_bounds)
+    return update.lower(args, state, empty_rollout(args, envs, jax.ShapeDtypeStruct), 0.0)
+
+
+def train(args: Args) -> None:
+    with make_envs(args, args.num_envs) as envs, Run(args, envs) as run:
+        run.plan_memory(lower_update)
+        state, actor = init_state(args, envs.obs, envs.action_bounds), Actor(args, envs, run)
+        state = run.restore(state, actor=actor)
+        actor.starts[:] = True  # after a resume too
+        run.evaluate_if_due(policy, state.model)  # one that a stop cut short
+
+        while run.keep_going(state):
+            new, losses = actor.collect(state.model), []
+            progress = run.updates * actor.rollout.rewards.size / args.total_timesteps
+            if actor.row == 0:
+                with run.timed("updates"):  # waits, because the next step writes over the rollout
+                    state, metrics = jax.block_until_ready(
+                        update(args, state, actor.rollout, progress)
+                    )
+                losses.append(metrics)
+            run.record(new, losses, {"charts/learning_rate": learning_rate_at(args, progress)})
+            run.evaluate_if_due(policy, state.model)
+
+
+def evaluate(args: Args) -> None:
+    with make_envs(args, 1) as envs:
+        untrained = init_state(args, envs.obs, envs.action_bounds).model
+        frugalrl.evaluate_saved(args, envs, policy, untrained)
+
+
+if __name__ == "__main__":
+    frugalrl.main(Args, PRESETS, train, evaluate)
