@@ -211,7 +211,8 @@ def update_once(args: Args, state: State, batch: Batch) -> tuple[State, tuple[ja
 def update(args: Args, state: State, batch: Batch) -> tuple[State, jax.Array, dict[str, jax.Array]]:
     """An update for each `batch_size` rows. Returns the new state, each |TD error|, and metrics."""
     batches = jax.tree.map(lambda x: x.reshape(-1, args.batch_size, *x.shape[1:]), batch)
-    state, (errors, metrics) = jax.lax.scan(lambda s, b: update_once(args, s, b), state, batches)
+    state, results = jax.lax.scan(partial(update_once, args), state, batches)
+    errors, metrics = results
     return state, errors.ravel(), jax.tree.map(jnp.mean, metrics)
 
 
