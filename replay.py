@@ -283,31 +283,35 @@ class _BlockFrames(_Frames):
         super().__init__(frame_bytes, block_length=12 if frame_bytes <= self.LZ4_REACH else 1)
         self.compress = compress
         self.is_noise = False  # whether the last block would not compress
-        self.held: dict[int, bytes | bytearray] = {}  # a bytearray is still being filled
-        self.unwritten_bytes = self.file_bytes = 0
+        self.held: list[bytes | bytearray] = []  # empty if in a file; a bytearray is being filled
+        self.unwritten_blocks = self.unwritten_bytes = self.file_bytes = 0
 
     @property
     def nbytes(self) -> int:
         filling = len(self.filling) * self.block_length * self.frame_bytes
-        headers = sys.getsizeof(self.held) + len(self.held) * (sys.getsizeof(b"") + 32)  # and keys
+        headers = sys.getsizeof(self.held) + self.unwritten_blocks * sys.getsizeof(b"")
         return super().nbytes + filling + headers + self.unwritten_bytes + self.file_bytes
 
     def write(self, files: _Files, with_filling: bool) -> np.ndarray:
         places = super().write(files, with_filling)
-        self.held = {block: self.held[block] for block in self.filling}
-        self.unwritten_bytes, self.file_bytes = 0, self.file_bytes + self.unwritten_bytes
+        filling, self.held = [(b, self.held[b]) for b in self.filling], [b""] * len(self.held)
+        for block, content in filling:
+            self.held[block] = content
+        self.file_bytes += self.unwritten_bytes
+        self.unwritten_blocks = self.unwritten_bytes = 0
         return places
 
     def load(self, files: _Files, previous: np.ndarray, places: np.ndarray) -> None:
         super().load(files, previous, places)
-        self.held, self.unwritten_bytes, self.file_bytes = {}, 0, int(places[:, 2].sum())
+        self.held, self.file_bytes = [b""] * len(places), int(places[:, 2].sum())
+        self.unwritten_blocks = self.unwritten_bytes = 0
 
     def reader(self, addresses: np.ndarray, files: _Files) -> Callable[[], np.ndarray]:
         order = np.argsort(addresses, axis=None)  # so that each block is opened once
         blocks, offsets = np.divmod(addresses.take(order), self.block_length)
         distinct = np.unique(blocks)
         sources = {
-            block: self.held.get(block, place)
+            block: self.held[block] or place
             for block, place in zip(distinct.tolist(), self.places[distinct].tolist(), strict=True)
         }
         is_large = self.file_bytes > _RESIDENT_BYTES
@@ -344,6 +348,7 @@ class _BlockFrames(_Frames):
         plain[offset * self.frame_bytes : (offset + 1) * self.frame_bytes] = frame.data
         if offset == self.block_length - 1:
             self.held[block] = self._encoded(block)
+            self.unwritten_blocks += 1
             self.unwritten_bytes += len(self.held[block])
 
     def _encoded(self, block: int) -> bytes:
@@ -362,9 +367,15 @@ class _BlockFrames(_Frames):
         is_compressed = self.compress and not isinstance(source, bytearray)
         return memoryview(lz4.block.decompress(source) if is_compressed else source)
 
+    def _grow(self, blocks: int) -> None:
+        super()._grow(blocks)
+        self.held.extend([b""] * blocks)
+
     def _free(self, block: int) -> None:
-        content = self.held.pop(block, b"")
-        self.unwritten_bytes -= len(content) if isinstance(content, bytes) else 0
+        content, self.held[block] = self.held[block], b""
+        if content and isinstance(content, bytes):
+            self.unwritten_blocks -= 1
+            self.unwritten_bytes -= len(content)
         self.file_bytes -= int(self.places[block, 2])
         super()._free(block)
 
