@@ -30,7 +30,8 @@ def main(
     except Exception as error:
         if explanation(error) is None:
             raise
-        print(f"error: {explanation(error)}", *getattr(error, "__notes__", []), file=sys.stderr)
+        notes = getattr(error, "__notes__", [])
+        print(f"error: {explanation(error)}", *notes, sep="\n", file=sys.stderr)
         sys.exit(1)
 
 

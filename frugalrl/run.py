@@ -410,7 +410,7 @@ class Run:
             errors.explain(error, f"no room to write in {self.dir} ({error.strerror})")
         if self._saved_at:
             step = self._saved_at[0]
-            error.add_note(f"\nThe checkpoint of step {step:,} is whole; the run resumes from it.")
+            error.add_note(f"The checkpoint of step {step:,} is whole; the run resumes from it.")
         with suppress(OSError):
             self._write_summary(finished=False, digest=None)
             files.write(
