@@ -504,7 +504,7 @@ def train(args: Args) -> None:
         ]
         run = stack.enter_context(Run(args, *envs))
         run.plan_memory(lower_update)
-        state = init_state(args, envs[0].num_actions, envs[0].obs)
+        state = frugalrl.call_once(init_state, args, envs[0].num_actions, envs[0].obs)
         workers = [Worker(args, index, own, run) for index, own in enumerate(envs)]
         densities = [worker.density for worker in workers if worker.density]
         shared = Shared(run.restore(state, worker=workers, density=densities))
@@ -521,7 +521,7 @@ def train(args: Args) -> None:
 
 def evaluate(args: Args) -> None:
     with make_envs(args, 1) as envs:
-        untrained = init_state(args, envs.num_actions, envs.obs).model
+        untrained = frugalrl.call_once(init_state, args, envs.num_actions, envs.obs).model
         frugalrl.evaluate_saved(args, envs, policy, untrained)
 
 

@@ -279,7 +279,7 @@ def lower_update(args: Args, envs: Envs) -> jax.stages.Lowered:
 def train(args: Args) -> None:
     with make_envs(args, args.num_envs) as envs, Run(args, envs) as run:
         run.plan_memory(lower_update, make_replay)
-        state = init_state(args, envs.obs, envs.action_bounds)
+        state = frugalrl.call_once(init_state, args, envs.obs, envs.action_bounds)
         replay, actor = make_replay(args, envs), Actor(args, envs, run)
         state = run.restore(state, replay=replay, actor=actor)
         actors = run.actors(actor, make_actor, replay, state.model)
@@ -305,7 +305,7 @@ def train(args: Args) -> None:
 
 def evaluate(args: Args) -> None:
     with make_envs(args, 1) as envs:
-        untrained = init_state(args, envs.obs, envs.action_bounds).model
+        untrained = frugalrl.call_once(init_state, args, envs.obs, envs.action_bounds).model
         frugalrl.evaluate_saved(args, envs, policy, untrained)
 
 

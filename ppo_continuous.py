@@ -475,7 +475,8 @@ def lower_update(args: Args, envs: Envs) -> jax.stages.Lowered:
 def train(args: Args) -> None:
     with make_envs(args, args.num_envs) as envs, Run(args, envs) as run:
         run.plan_memory(lower_update)
-        state, actor = init_state(args, envs.obs, envs.action_bounds), Actor(args, envs, run)
+        state = frugalrl.call_once(init_state, args, envs.obs, envs.action_bounds)
+        actor = Actor(args, envs, run)
         state = run.restore(state, actor=actor)
         actor.starts[:] = True  # after a resume too
         run.evaluate_if_due(policy, state.model)  # one that a stop cut short
@@ -495,7 +496,7 @@ def train(args: Args) -> None:
 
 def evaluate(args: Args) -> None:
     with make_envs(args, 1) as envs:
-        untrained = init_state(args, envs.obs, envs.action_bounds).model
+        untrained = frugalrl.call_once(init_state, args, envs.obs, envs.action_bounds).model
         frugalrl.evaluate_saved(args, envs, policy, untrained)
 
 

@@ -17,6 +17,7 @@ from frugalrl.flags import (
     divisors,
     require_divisor,
 )
+from frugalrl.jax_settings import call_once
 from frugalrl.run import Run
 
 jax_settings.apply()
@@ -34,6 +35,7 @@ __all__ = [
     "Step",
     "UsageError",
     "Whole",
+    "call_once",
     "divisors",
     "evaluate_saved",
     "main",

@@ -1,6 +1,7 @@
 """From a command line to a script's `train` or `evaluate`, and on to an exit status."""
 
 import dataclasses
+import gc
 import os
 import signal
 import sys
@@ -29,6 +30,7 @@ def main(
             return
         args = read_args(args_type, presets, sys.argv[1:])
         jax_settings.keep_compilations()
+        gc.freeze()  # or each full collection would search all that the imports made
         (train if args.evaluate is None else evaluate)(args)
 
 

@@ -17,9 +17,10 @@ class Round(NamedTuple):
 
     @classmethod
     def of(cls, taken: Step | list[Step]) -> "Round":
-        steps = taken if isinstance(taken, list) else [taken]
-        episodes = [episode for step in steps for episode in step.episodes]
-        return cls(sum(len(step.rewards) for step in steps), episodes)
+        if not isinstance(taken, list):
+            return cls(len(taken.rewards), taken.episodes)
+        episodes = [episode for step in taken for episode in step.episodes]
+        return cls(sum(len(step.rewards) for step in taken), episodes)
 
 
 class Actors(Protocol):

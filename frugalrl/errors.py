@@ -1,8 +1,6 @@
 """Failures that end the program with a message in place of a traceback."""
 
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TypeVar
 
 ErrorT = TypeVar("ErrorT", bound=BaseException)
@@ -26,14 +24,19 @@ def not_finite(message: str) -> FloatingPointError:
     return explain(FloatingPointError(message), message)
 
 
-@contextmanager
-def blaming(culprit: str) -> Iterator[None]:
+class blaming:
     """Explain whatever the user's code raises in this block, with the line that raised it."""
-    try:
-        yield
-    except Exception as error:
-        if explanation(error) is None and not isinstance(error, UsageError):
+
+    def __init__(self, culprit: str) -> None:
+        self._culprit = culprit
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if not isinstance(error, Exception) or isinstance(error, UsageError):
+            return
+        if explanation(error) is None:
             place = traceback.extract_tb(error.__traceback__)[-1]
             cause = f"{type(error).__name__}: {error} ({place.filename}, line {place.lineno})"
-            explain(error, f"{culprit} raised {cause}")
-        raise
+            explain(error, f"{self._culprit} raised {cause}")

@@ -1,10 +1,15 @@
-"""Settings that JAX reads when it first uses a device. The user's own take precedence."""
+"""How JAX compiles and uses a device. The user's own settings take precedence."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
+from typing import Any, TypeVar
 
 import jax
+import numpy as np
 import platformdirs
+
+ResultT = TypeVar("ResultT")
 
 
 def apply() -> None:
@@ -26,3 +31,16 @@ def keep_compilations() -> None:
             folder = platformdirs.user_cache_dir("frugalrl", ensure_exists=True)
             if os.access(folder, os.W_OK):
                 jax.config.update("jax_compilation_cache_dir", folder)
+
+
+def call_once(function: Callable[..., ResultT], *arguments: Any) -> ResultT:
+    """Jit a function for one call: the arguments that are not arrays are constants.
+
+    At full optimisation, a network's random initialisation takes four times as long to compile.
+    """
+    arrays = {i: x for i, x in enumerate(arguments) if isinstance(x, np.ndarray | jax.Array)}
+
+    def once(arrays: dict[int, Any]) -> ResultT:
+        return function(*(arrays.get(i, x) for i, x in enumerate(arguments)))
+
+    return jax.jit(once, compiler_options={"xla_backend_optimization_level": 1})(arrays)

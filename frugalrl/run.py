@@ -358,8 +358,10 @@ class Run:
 
     def _collect_losses(self) -> None:
         running, self._running_updates = self._running_updates, []
+        if not running:
+            return
         with self.timed("updates"):
-            for losses in running:
+            for losses in jax.device_get(running):  # all transfers start before any is awaited
                 for name, value in losses.items():
                     if not math.isfinite(value := float(value)):
                         raise errors.not_finite(f"{name} is {value} at step {self.step:,}")

@@ -2,8 +2,8 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import TypeVar
 
 from rich import box
@@ -51,11 +51,11 @@ class Clock:
 
     def seconds(self, since: Mapping[str, float] | None = None) -> dict[str, float]:
         """The time in each phase so far, or since an earlier reading."""
-        self._charge()
+        self.switch(self._phase)
         return {name: spent - (since or {}).get(name, 0) for name, spent in self._seconds.items()}
 
     def timed(self, phase: str) -> AbstractContextManager[None]:
-        return getattr(self._thread, "clock", self)._timed(phase)
+        return _Phase(getattr(self._thread, "clock", self), phase)
 
     def apart(self, job: Callable[[], ResultT]) -> tuple[ResultT, dict[str, float]]:
         """In another thread, run a job on a clock of its own. Returns its result and its times."""
@@ -68,20 +68,25 @@ class Clock:
         for phase, share in shares(seconds).items():
             self._seconds[phase] = self._seconds.get(phase, 0) + share * (self._last_charge - then)
 
-    @contextmanager
-    def _timed(self, phase: str) -> Iterator[None]:
-        self._charge()
-        outer, self._phase = self._phase, phase
-        try:
-            yield
-        finally:
-            self._charge()
-            self._phase = outer
+    def switch(self, phase: str) -> str:
+        """Charge the time from now on to this phase. Returns the one before."""
+        now, before = time.perf_counter(), self._phase
+        self._seconds[before] = self._seconds.get(before, 0) + now - self._last_charge
+        self._last_charge, self._phase = now, phase
+        return before
 
-    def _charge(self) -> None:
-        now = time.perf_counter()
-        self._seconds[self._phase] = self._seconds.get(self._phase, 0) + now - self._last_charge
-        self._last_charge = now
+
+class _Phase:
+    """Several open at each step, and a generator would take three times as long."""
+
+    def __init__(self, clock: Clock, phase: str) -> None:
+        self._clock, self._phase = clock, phase
+
+    def __enter__(self) -> None:
+        self._outer = self._clock.switch(self._phase)
+
+    def __exit__(self, *_: object) -> None:
+        self._clock.switch(self._outer)
 
 
 def shares(seconds: Mapping[str, float]) -> dict[str, float]:

@@ -105,9 +105,10 @@ class Envs(ABC):
         obs, self.obs = self.obs, self._as_given_out(outcome.obs_after_resets)
         self._scores += outcome.rewards
         self._lengths += 1
-        over = np.flatnonzero(outcome.game_over)
-        episodes = [Episode(int(i), float(self._scores[i]), int(self._lengths[i])) for i in over]
-        self._scores[over] = self._lengths[over] = 0
+        episodes = []
+        for env in outcome.game_over.nonzero()[0].tolist():
+            episodes.append(Episode(env, float(self._scores[env]), int(self._lengths[env])))
+            self._scores[env] = self._lengths[env] = 0
         rewards, next_obs = outcome.rewards.astype(np.float32), self._as_given_out(outcome.next_obs)
         return Step(
             obs, actions, rewards, next_obs, outcome.terminated, outcome.truncated, episodes
@@ -177,6 +178,7 @@ def hashed_seeds(entropy: int | Sequence[int], count: int) -> list[int]:
 def _check_for_nan(outcome: Outcome) -> None:
     if not np.isfinite(outcome.rewards).all():
         raise not_finite("the environment returned a reward that is NaN or infinite")
-    for obs in (outcome.next_obs, outcome.obs_after_resets):
+    last, first = outcome.next_obs, outcome.obs_after_resets
+    for obs in (last,) if first is last else (last, first):
         if obs.dtype.kind == "f" and np.isnan(obs).any():
             raise not_finite("the environment returned an observation with NaN in it")

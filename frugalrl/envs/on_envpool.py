@@ -4,7 +4,6 @@ import functools
 import importlib
 import sys
 import warnings
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
 from typing import Any
@@ -65,7 +64,7 @@ class EnvpoolEnvs(Envs):
         self._seeds = seeds
         # Atari steps are long, and overlap with updates.
         self._shares_core = len(seeds) == 1 and atari_protocol is None and sys.platform == "linux"
-        self._stepping: Callable[[], AbstractContextManager[None]] = nullcontext
+        self._stepping: AbstractContextManager[None] = nullcontext()
         self._make = functools.partial(_envpool().make_gymnasium, task, **options)
         obs, action_space = self._start(seeds)
         time_limit = self._pool.config["max_episode_steps"]
@@ -98,15 +97,15 @@ class EnvpoolEnvs(Envs):
         return self._start(hashed_seeds([*self._seeds, step], self.num_envs))[0]
 
     def _step(self, actions: np.ndarray) -> Outcome:
-        with self._stepping():
+        with self._stepping:
             next_obs, rewards, terminated, truncated, info = self._pool.step(actions)
-        game_over = (info["terminated"] > 0 if self.is_atari else terminated) | truncated
+        game_over = has_ended = terminated | truncated
         obs = next_obs = _joined(next_obs)
         if self.is_atari:
+            game_over = (info["terminated"] > 0) | truncated
             self.lost_life = info["lives"] < self._console["lives"]
             self._console = {name: info[name].copy() for name in ("lives", "ram")}
-        ended = np.flatnonzero(terminated | truncated).astype(np.int32)
-        if len(ended):
+        if len(ended := has_ended.nonzero()[0]):
             # The step after an end only resets, so take it now. `reset` would restart the whole
             # game after a lost life.
             first_obs, *_, reset_info = self._pool.step(actions[ended], ended)

@@ -7,8 +7,7 @@ and waking an idle core takes longer than a MuJoCo step, above all in a virtual 
 import ctypes
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 
 def native_threads() -> set[int]:
@@ -24,17 +23,15 @@ class SharedCore:
         self._workers, self._core = workers, -1
         self._current_core = ctypes.PyDLL(None).sched_getcpu
 
-    @contextmanager
-    def __call__(self) -> Iterator[None]:
-        allowed, core = os.sched_getaffinity(0), self._current_core()
+    def __enter__(self) -> None:
+        self._allowed, core = os.sched_getaffinity(0), self._current_core()
         with suppress(OSError):  # a sandbox may forbid it, which only costs time
             if core != self._core:
                 for worker in self._workers:
                     os.sched_setaffinity(worker, [core])
                 self._core = core
             os.sched_setaffinity(0, [core])
-        try:
-            yield
-        finally:
-            with suppress(OSError):
-                os.sched_setaffinity(0, allowed)
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(OSError):
+            os.sched_setaffinity(0, self._allowed)
