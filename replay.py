@@ -12,7 +12,6 @@ compress transitions into a chunk, whose blocks a replay takes in as they are.
 
 import functools
 import io
-import itertools
 import json
 import math
 import mmap
@@ -355,14 +354,14 @@ class _BlockFrames(_Frames):
         counts = np.diff(firsts, append=len(flat))
         order = np.argsort(flat[firsts])  # so that each block is opened once
         blocks, offsets = np.divmod(flat[firsts[order]], self.block_length)
-        blocks, runs_in_block = np.unique(blocks, return_counts=True)
-        places = zip(*self.places[blocks].T.tolist(), strict=True)
-        sources = [self.held[b] or place for b, place in zip(blocks.tolist(), places, strict=True)]
+        sources = {
+            block: self.held[block] or place
+            for block, place in zip(blocks.tolist(), self.places[blocks].tolist(), strict=True)
+        }
         is_large = self.file_bytes > _RESIDENT_BYTES
-        cold = [place for place in sources if isinstance(place, tuple)] if is_large else []
+        cold = [place for place in sources.values() if isinstance(place, list)] if is_large else []
         size, mapped = self.frame_bytes, files.mapped
-        firsts, counts = firsts[order], counts[order]
-        copies = size * np.stack([firsts, firsts + counts, offsets, offsets + counts])
+        copies = size * np.stack([firsts[order], offsets, counts[order]], axis=1)
 
         def read() -> np.ndarray:
             for key, start, length in cold:  # the disk then fetches them side by side
@@ -370,11 +369,11 @@ class _BlockFrames(_Frames):
                 mapped(key).madvise(mmap.MADV_WILLNEED, start - slack, length + slack)
             room = np.empty(len(flat) * size + _ALIGNMENT, np.uint8)
             frames = room[-room.ctypes.data % _ALIGNMENT :][: len(flat) * size]
-            target, runs = frames.data, zip(*copies.tolist(), strict=True)
-            for source, count in zip(sources, runs_in_block.tolist(), strict=True):
-                plain = self._decoded(source, files)
-                for to, end, start, stop in itertools.islice(runs, count):
-                    target[to:end] = plain[start:stop]
+            target, opened = frames.data, None
+            for block, (to, start, length) in zip(blocks.tolist(), copies.tolist(), strict=True):
+                if block != opened:
+                    opened, plain = block, self._decoded(sources[block], files)
+                target[to : to + length] = plain[start : start + length]
             for key in {key for key, _, _ in cold}:  # the system may still cache the pages
                 mapped(key).madvise(mmap.MADV_DONTNEED)
             return frames.reshape(*addresses.shape, size)
@@ -409,7 +408,7 @@ class _BlockFrames(_Frames):
         return packed
 
     def _decoded(self, source: Any, files: _Files) -> memoryview:
-        if isinstance(source, tuple):
+        if isinstance(source, list):
             key, start, length = source
             source = memoryview(files.mapped(key))[start : start + length]
         is_compressed = self.compress and not isinstance(source, bytearray)

@@ -1,13 +1,18 @@
-"""Prints the steps a second of Stable-Baselines3 or SBX, in each of some rounds. For speed.py."""
+"""Times Stable-Baselines3 and SBX. For speed.py.
 
+For each line such as `sbx PPO 64 1.5`, with the environments and the seconds, it trains that long
+and prints the steps a second.
+"""
+
+import functools
 import importlib
-import json
 import sys
 import time
 from typing import Any
 
 import numpy as np
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
@@ -43,15 +48,22 @@ def make_model(library: Any, algorithm: str, num_envs: int) -> Any:
     return getattr(library, algorithm)("MlpPolicy", envs, seed=1, **settings)
 
 
+@functools.lru_cache(2)  # the two libraries take turns
+def warm_model(library: str, algorithm: str, num_envs: str) -> Any:
+    model = make_model(importlib.import_module(library), algorithm, int(num_envs))
+    model.set_logger(Logger(None, []))  # its own makes a folder at each `learn`
+    return model.learn(WARM_UP + 20)  # compiles too
+
+
 def speed(model: Any, seconds: float) -> float:
     started, first_step = time.perf_counter(), model.num_timesteps
     while time.perf_counter() - started < seconds:
-        model.learn(40, reset_num_timesteps=False)  # PPO rounds this up to a whole update
+        model.learn(20, reset_num_timesteps=False)  # PPO rounds this up to a whole update
     return (model.num_timesteps - first_step) / (time.perf_counter() - started)
 
 
 if __name__ == "__main__":
-    library, algorithm, num_envs, rounds, seconds = sys.argv[1:]
-    model = make_model(importlib.import_module(library), algorithm, int(num_envs))
-    model.learn(WARM_UP + 20)  # compiles too
-    print(json.dumps([speed(model, float(seconds)) for _ in range(int(rounds))]))
+    print(0, flush=True)  # the imports are done, so others can be timed
+    for line in sys.stdin:
+        *settings, seconds = line.split()
+        print(speed(warm_model(*settings), float(seconds)), flush=True)

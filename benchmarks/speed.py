@@ -17,6 +17,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
@@ -66,21 +69,45 @@ print(json.dumps({name: found[name] for name in sys.argv[1:] if name in found}))
 """
 
 
-def last_json(*command: object, **options: Any) -> Any:
-    done = subprocess.run(list(map(str, command)), text=True, capture_output=True, **options)
-    if done.returncode:
-        sys.exit(f"{done.stderr}\nfailed: {' '.join(done.args)}")
-    return json.loads(done.stdout.splitlines()[-1])
+Ask = Callable[..., Any]
 
 
-def run_script(case: Case, scratch: str, options: str = "") -> dict[str, Any]:
-    command = sys.executable, ROOT / "benchmarks/ceilings.py", *options.split()
-    flags = f"{case.flags} --eval-interval 0 --run-dir run".split()
-    env = os.environ | {"JAX_COMPILATION_CACHE_DIR": f"{scratch}/compiled"}
-    started = time.time()
-    result = last_json(*command, ROOT / f"{case.script}.py", *flags, cwd=scratch, env=env)
-    result["first_step_seconds"] = result.pop("first_step_at") - started
-    return result
+@contextmanager
+def program(*command: object, **options: Any) -> Iterator[Ask]:
+    """Gives `ask(*words)`, which sends any words as a line and returns the next line of JSON."""
+    words, pipe = list(map(str, command)), subprocess.PIPE
+    with (
+        tempfile.TemporaryFile("w+") as errors,
+        subprocess.Popen(
+            words, stdin=pipe, stdout=pipe, stderr=errors, text=True, **options
+        ) as child,
+    ):
+
+        def ask(*question: object) -> Any:
+            assert child.stdout
+            if question:
+                print(*question, file=child.stdin, flush=True)
+            if not (answer := child.stdout.readline()):
+                errors.seek(0)
+                sys.exit(f"{errors.read()}\nfailed: {' '.join(words)}")
+            return json.loads(answer)
+
+        try:
+            yield ask
+        finally:
+            child.kill()
+
+
+@contextmanager
+def script(case: Case, scratch: str) -> Iterator[tuple[Ask, dict[str, Any]]]:
+    """A new run, and what is known at its first step. Runs in one folder share compiled code."""
+    command = sys.executable, ROOT / "benchmarks/ceilings.py", *["--no-op"] * (case is PIPELINE)
+    flags = *case.flags.split(), "--eval-interval", 0, "--run-dir", tempfile.mkdtemp(dir=scratch)
+    env, started = os.environ | {"JAX_COMPILATION_CACHE_DIR": f"{scratch}/compiled"}, time.time()
+    with program(*command, ROOT / f"{case.script}.py", *flags, env=env) as ask:
+        facts = ask()
+        facts["first_step_seconds"] = facts.pop("first_step_at") - started
+        yield ask, facts
 
 
 def bound(environments: float, update: float, device: str) -> float:
@@ -88,17 +115,23 @@ def bound(environments: float, update: float, device: str) -> float:
     return 1 / (1 / environments + 1 / update) if device == "cpu" else min(environments, update)
 
 
-def measure(case: Case, options: argparse.Namespace, peers: list[str]) -> dict[str, Any]:
-    rounds, seconds = options.rounds, options.seconds
+def measure(case: Case, options: argparse.Namespace, peers: dict[str, Ask]) -> dict[str, Any]:
+    ours, theirs = defaultdict(list), defaultdict(list)
     with tempfile.TemporaryDirectory() as scratch:
-        result = run_script(case, scratch, f"--rounds {rounds} --seconds {seconds}")
-        result["cached_first_step_seconds"] = run_script(case, scratch)["first_step_seconds"]
-        program = options.peers_python, ROOT / "benchmarks/peer.py"
-        result["peers"] = {
-            PEERS[peer]: last_json(*program, peer, *case.peer.split(), rounds, seconds, cwd=scratch)
-            for peer in peers
-            if case.peer
-        }
+        with script(case, scratch) as (ask, result):
+            ask()  # until it is warm
+            for _ in range(
+                options.rounds
+            ):  # in turns, so that a slow spell of the machine hits all
+                for part, speed in ask(options.seconds).items():
+                    ours[part].append(speed)
+                for name, ask_peer in peers.items() if case.peer else ():
+                    theirs[PEERS[name]].append(ask_peer(name, case.peer, options.seconds))
+        result |= {**ours, "peers": theirs}
+        if case is PIPELINE:
+            return result
+        with script(case, scratch) as (_, again):
+            result["cached_first_step_seconds"] = again["first_step_seconds"]
     ceilings = zip(result["environments"], result["update"], strict=True)
     result["bound"] = [bound(envs, update, result["platform"]) for envs, update in ceilings]
     return result | {"command": f"{case.script}.py {case.flags}"}
@@ -129,18 +162,15 @@ def main(argv: list[str]) -> None:
     names = [*CASES, "pipeline"]
     parser.add_argument("--peers-python", type=os.path.abspath, default=sys.executable)
     parser.add_argument("--cases", choices=names, nargs="+", default=names)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=2, help="of training in each round")
+    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--seconds", type=float, default=1, help="of training in each round")
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks/speed.json"))
     options, started = parser.parse_args(argv), time.monotonic()
     if options.rounds < 1 or not options.seconds > 0:
         parser.error("--rounds and --seconds must be above 0")
     options.out.parent.mkdir(parents=True, exist_ok=True)
 
-    ours, theirs = (
-        last_json(python, "-c", VERSIONS, *LIBRARIES.split())
-        for python in (sys.executable, options.peers_python)
-    )
+    ours, theirs = versions(sys.executable), versions(options.peers_python)
     packages = zip(PEERS, ("stable-baselines3", "sbx-rl"), strict=True)
     peers = [peer for peer, package in packages if package in theirs]
     report: dict[str, Any] = {
@@ -153,23 +183,32 @@ def main(argv: list[str]) -> None:
         "peer_versions": theirs if peers else {},
         "cases": {},
     }
-    for name in options.cases:
-        print(f"measuring {name}", file=sys.stderr, flush=True)
-        if name in CASES:
-            result = report["cases"][name] = measure(CASES[name], options, peers)
-        else:
-            with tempfile.TemporaryDirectory() as scratch:
-                timing = f"--rounds {options.rounds} --seconds {options.seconds} --no-op"
-                result = run_script(PIPELINE, scratch, timing)
-            report["pipeline"] = [SAMPLES_PER_STEP * speed for speed in result["script"]]
-        report["hardware"]["device"] = result["device"]
-        report["seconds"] = time.monotonic() - started
-        options.out.write_text(json.dumps(report, indent=2))
+    with ExitStack() as stack:
+        if peers:
+            ask_peer = stack.enter_context(
+                program(options.peers_python, ROOT / "benchmarks/peer.py")
+            )
+            ask_peer()
+        for name in options.cases:
+            print(f"measuring {name}", file=sys.stderr, flush=True)
+            result = measure(CASES.get(name, PIPELINE), options, {peer: ask_peer for peer in peers})
+            if name in CASES:
+                report["cases"][name] = result
+            else:
+                report["pipeline"] = [SAMPLES_PER_STEP * speed for speed in result["script"]]
+            report["hardware"]["device"] = result["device"]
+            report["seconds"] = time.monotonic() - started
+            options.out.write_text(json.dumps(report, indent=2))
 
     Console(width=160).print(table(report["cases"]))
     if "pipeline" in report:
         print(f"DQN with no update: {median(report['pipeline']):,.0f} sampled transitions a second")
     print(f"{report['hardware']}\nTook {report['seconds']:.0f} s. Every round: {options.out}")
+
+
+def versions(python: str) -> dict[str, str]:
+    with program(python, "-c", VERSIONS, *LIBRARIES.split()) as ask:
+        return ask()
 
 
 def cpuinfo() -> str:

@@ -43,4 +43,6 @@ def call_once(function: Callable[..., ResultT], *arguments: Any) -> ResultT:
     def once(arrays: dict[int, Any]) -> ResultT:
         return function(*(arrays.get(i, x) for i, x in enumerate(arguments)))
 
-    return jax.jit(once, compiler_options={"xla_backend_optimization_level": 1})(arrays)
+    level = "xla_backend_optimization_level"
+    options = {} if level in os.environ.get("XLA_FLAGS", "") else {level: 1}
+    return jax.jit(once, compiler_options=options)(arrays)

@@ -15,10 +15,15 @@ def test_costs_add_up_on_a_cpu_and_overlap_elsewhere():
 def test_it_prints_a_row_and_writes_every_round(monkeypatch, capsys):
     flags = "--env-id Pendulum-v1 --hidden-sizes 4 --batch-size 4 --learning-starts 20"
     monkeypatch.setitem(speed.CASES, "tiny", speed.Case("ddpg", flags))
-    speed.main(["--cases", "tiny", "--rounds", "2", "--seconds", "0.2", "--out", "speed.json"])
+    pipeline = speed.Case("dqn_atari", "--env-id CartPole-v1 --mlp-sizes 4 --learning-starts 20")
+    monkeypatch.setattr(speed, "PIPELINE", pipeline)
+    speed.main(
+        ["--cases", "tiny", "pipeline", "--rounds", "2", "--seconds", "0.2", "--out", "speed.json"]
+    )
     report = json.loads(Path("speed.json").read_text())
     case = report["cases"]["tiny"]
     assert [len(case[key]) for key in ("script", "environments", "update", "bound")] == [2] * 4
+    assert len(report["pipeline"]) == 2
     assert {"python", "jax", "envpool"} <= report["versions"].keys()
     assert {"processor", "cores", "device"} <= report["hardware"].keys()
     assert f"{sum(case['script']) / 2:,.0f}" in capsys.readouterr().out

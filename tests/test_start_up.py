@@ -1,7 +1,12 @@
 import os
 from pathlib import Path
 
+import numpy as np
 from helpers import ENVIRONMENT, ROOT, command, summary
+
+import ddpg
+import frugalrl
+from frugalrl import trees
 
 FLAGS = "--env-id tiny_envs:Aim-v0 --hidden-sizes 4 --learning-starts 8 --total-timesteps 40"
 
@@ -22,3 +27,11 @@ def test_a_second_run_compiles_nothing_new_and_a_cache_that_cannot_be_made_is_no
     assert sorted(path.name for path in Path("cache/frugalrl").iterdir()) == compiled
     Path("a file").touch()
     assert run("third", "a file") == digest
+
+
+def test_call_once_gives_the_weights_of_a_fully_optimised_call(monkeypatch):
+    args, arrays = ddpg.Args(hidden_sizes=(4,)), (np.ones((2, 3), "f"), np.ones((2, 1), "f"))
+    full = ddpg.init_state.lower(args, *arrays).compile({"xla_backend_optimization_level": 3})
+    monkeypatch.delenv("XLA_FLAGS")
+    quick = frugalrl.call_once(ddpg.init_state, args, *arrays)
+    assert trees.digest(quick) == trees.digest(full(*arrays))
