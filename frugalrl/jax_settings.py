@@ -34,15 +34,11 @@ def keep_compilations() -> None:
 
 
 def call_once(function: Callable[..., ResultT], *arguments: Any) -> ResultT:
-    """Jit a function for one call: the arguments that are not arrays are constants.
+    """Jit a function for one call: the arguments that are not arrays are static.
 
     At full optimisation, a network's random initialisation takes four times as long to compile.
     """
-    arrays = {i: x for i, x in enumerate(arguments) if isinstance(x, np.ndarray | jax.Array)}
-
-    def once(arrays: dict[int, Any]) -> ResultT:
-        return function(*(arrays.get(i, x) for i, x in enumerate(arguments)))
-
+    fixed = [i for i, x in enumerate(arguments) if not isinstance(x, np.ndarray | jax.Array)]
     level = "xla_backend_optimization_level"
     options = {} if level in os.environ.get("XLA_FLAGS", "") else {level: 1}
-    return jax.jit(once, compiler_options=options)(arrays)
+    return jax.jit(function, static_argnums=fixed, compiler_options=options)(*arguments)

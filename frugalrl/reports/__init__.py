@@ -6,7 +6,6 @@ from pathlib import Path
 
 from frugalrl import files, flags
 from frugalrl.progress import say, warn
-from frugalrl.reports import figures, grouping, page, playing, ranking, reading, tables
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -22,6 +21,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def write(folders: Sequence[Path], out: Path, episodes: int, at_once: int | None) -> bool:
     """Returns whether every run could be read and played."""
+    # SciPy and Matplotlib take seconds to import, which a sweep's start need not wait for.
+    from frugalrl.reports import figures, grouping, page, playing, ranking, reading, tables
+
     runs, problems = reading.read_all(folders)
     tasks, repeats = grouping.by_task(runs)
     files.make_folder(out, "--out")
