@@ -18,6 +18,8 @@ os.environ.pop("DISPLAY", None)
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 if jax.__version_info__[:2] == (0, 10):  # XLA aborts on a flag that it lacks
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+# The workers fill the cores already, so more threads in XLA or BLAS would only spin.
+os.environ |= {"NPROC": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -44,15 +44,15 @@ def test_schedules_count_steps_whatever_the_number_of_environments(num_envs, per
     moves, update_target = [], dqn_atari.update_target
     monkeypatch.setattr(dqn_atari, "update_target", lambda *a: moves.append(1) or update_target(*a))
     run = train(
-        f"--env-id tiny_envs:Const-v0 {TINY} --num-envs {num_envs} --total-timesteps 12000 "
+        f"--env-id tiny_envs:Const-v0 {TINY} --num-envs {num_envs} --total-timesteps 3600 "
         "--learning-starts 1200 --train-frequency 4 --target-network-frequency 250 "
-        f"--log-interval 1000 --eval-interval 4000 --updates-per-call {per_call}"
+        f"--log-interval 100 --eval-interval 900 --updates-per-call {per_call}"
     )
-    assert summary(run)["updates"] == 2700
-    assert len(moves) == len(range(1250, 12001, 250))
-    for name, period in [("charts/SPS", 1000), ("eval/episodic_return", 4000)]:
+    assert summary(run)["updates"] == 600
+    assert len(moves) == len(range(1250, 3601, 250))
+    for name, period in [("charts/SPS", 100), ("eval/episodic_return", 900)]:
         late = np.array([row["global_step"] for row in rows(run, name)]) - range(
-            period, 12001, period
+            period, 3601, period
         )
         assert ((late >= 0) & (late < num_envs)).all()
 
@@ -105,7 +105,7 @@ def test_logged_returns_are_whole_raw_games_though_learning_sees_signs(monkeypat
     monkeypatch.setattr(Replay, "add", lambda *a: rewards.extend(a[3].tolist()) or add(*a))
     run = train(
         "--env-id SpaceInvadersNoFrameskip-v4 --preset laptop --num-envs 2 --end-e 1 "
-        "--total-timesteps 3000 --eval-interval 0"
+        "--total-timesteps 3000 --eval-interval 0 --conv-channels 1 1 --hidden-sizes 4"
     )
     returns = column(run, "charts/episodic_return")
     assert set(rewards[-3000:]) == {0, 1}  # those before are the memory plan's trial

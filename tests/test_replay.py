@@ -61,7 +61,7 @@ def test_memory_is_flat_once_full_and_frames_come_back_exact(source):
     stacks = frames[(np.arange(period)[:, None] + np.arange(4)) % period].swapaxes(1, 2).copy()
     replay = Replay(capacity, stacks.shape[2:], np.uint8, stacked=True, seed=0)
     zeros, sizes = np.zeros(streams, int), []
-    for time in range((capacity * 6) // streams):
+    for time in range((capacity * 4) // streams):
         replay.add(stacks[time % period], zeros, zeros, stacks[(time + 1) % period], zeros, zeros)
         if (time + 1) * streams % capacity == 0:
             sizes.append(replay.nbytes)

@@ -34,6 +34,7 @@ CONST = f"--env-id tiny_envs:Const-v0 {TINY}"
 
 def test_pong_from_the_command_line_to_an_evaluated_model(monkeypatch):
     monkeypatch.delenv("XLA_FLAGS")
+    monkeypatch.delenv("NPROC")
     flags = (
         "--env-id ALE/Pong-v5 --num-envs 2 --total-timesteps 600 --learning-starts 400 "
         "--max-episode-steps 150 --eval-episodes 2 --capture-video --log-interval 100"
