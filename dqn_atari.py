@@ -403,9 +403,9 @@ def train(args: Args) -> None:
             new = actors.collect(state.model)  # adds a step of the environments to the replay
 
             losses = []
-            for step, future in zip(due, prefetched, strict=True):
-                with run.timed("replay"):
-                    batch = future.result()
+            for step in due:
+                with run.timed("replay"):  # popped, so that a later batch can reuse the memory
+                    batch = prefetched.pop(0).result()
                 with run.timed("transfer"):
                     obs, next_obs = jax.device_put((batch.obs, batch.next_obs))
                     batch = batch._replace(obs=obs, next_obs=next_obs)

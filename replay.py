@@ -10,6 +10,7 @@ Given a folder, full blocks move to files that are written once and mapped. Anot
 compress transitions into a chunk, whose blocks a replay takes in as they are.
 """
 
+import ctypes
 import functools
 import io
 import json
@@ -18,12 +19,14 @@ import mmap
 import os
 import secrets
 import sys
+import threading
 import zlib
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,8 +42,11 @@ _FORMAT_VERSION = 1
 _FILE_BYTES = 32 * 2**20  # full blocks wait in memory until they make a file of this size
 _RESIDENT_BYTES = 512 * 2**20  # of mapped files; a larger replay lets go of what it has read
 _ALIGNMENT = 64  # JAX on a CPU takes an array that starts at a multiple of this without a copy
-_THREADS = max(1, min(4, (os.cpu_count() or 1) // 2))  # that decompress; more fight for the GIL
+_THREADS = min(4, os.cpu_count() or 1)  # that decompress
+_GROUP_BYTES = 8 * 2**20  # about what one call decompresses: a long job that fits in the cache
 _SMALL_FRAME = 2048  # plain frames below this stay in one array, where NumPy gathers them quickly
+
+_Fill = Callable[[np.ndarray, Iterator[Any]], None]  # writes frames, from the blocks' contents
 
 
 class Batch(NamedTuple):
@@ -160,6 +166,45 @@ class _Files:
         return mapped
 
 
+class _Unpacker(threading.local):
+    """Decompresses many blocks in one call, without the GIL, into a buffer that the thread keeps.
+
+    With a call for each block, threads spend longer handing the GIL over than decompressing.
+    """
+
+    # The C function, as `lz4.block.decompress` copies its result. Windows builds do not export it.
+    decompress = getattr(ctypes.CDLL(lz4.block._block.__file__), "LZ4_decompress_safe", None)
+
+    def __init__(self, frame_bytes: int, block_length: int) -> None:
+        self.rows = np.empty((0, frame_bytes), np.uint8)
+        self.gap_rows = math.ceil(23 / frame_bytes)  # the two matches below make at least 23 bytes
+        self.stride = block_length + self.gap_rows
+        # A block ends with literals, which an offset turns into a sequence with a match of 4 bytes.
+        # A second match fills the gap up to whole rows, and the next block can follow.
+        offset = frame_bytes.to_bytes(2, "little")
+        self.gap = offset + b"\x0f" + offset + self._length(self.gap_rows * frame_bytes - 23)
+        size = block_length * frame_bytes
+        self.literals = b"\xf0" + self._length(size - 15) if size >= 15 else bytes([size << 4])
+
+    def unpack(self, blocks: Iterable[Any]) -> np.ndarray:
+        """The frames of block i start at row i * stride. A bytearray is not compressed."""
+        # A stored block starts with its size, in 4 bytes.
+        parts = [self.literals + x if isinstance(x, bytearray) else x[4:] for x in blocks]
+        packed, count = self.gap.join(parts), len(parts) * self.stride - self.gap_rows
+        if count > len(self.rows):
+            self.rows = np.empty((count, self.rows.shape[1]), np.uint8)
+        rows = self.rows[:count]
+        if self.decompress is None:
+            rows.reshape(-1).data[:] = lz4.block.decompress(packed, rows.size)
+        elif self.decompress(packed, rows.ctypes, len(packed), rows.size) != rows.size:
+            raise lz4.block.LZ4BlockError("a block of the replay is damaged")
+        return rows
+
+    @staticmethod
+    def _length(length: int) -> bytes:
+        return b"\xff" * (length // 255) + bytes([length % 255])
+
+
 class _Frames(ABC):
     """Frames as rows of bytes, in linked blocks. An address is block * block_length + offset."""
 
@@ -243,7 +288,10 @@ class _Frames(ABC):
 
     @abstractmethod
     def reader(self, addresses: np.ndarray, files: _Files) -> Callable[[], np.ndarray]:
-        """A function that returns these frames, on any thread, whatever is added meanwhile."""
+        """A function that returns these frames, on any thread, whatever is added meanwhile.
+
+        `addresses` is [parts, samples, ...], and the parts of a sample tend to share blocks.
+        """
 
     @abstractmethod
     def mean_block_bytes(self) -> float: ...
@@ -315,13 +363,15 @@ class _ArrayFrames(_Frames):
 
 
 class _BlockFrames(_Frames):
-    """Blocks that are read one by one, from memory or a file. Short ones open quickly."""
+    """Blocks that are read from memory or a file. Short ones open quickly."""
 
     LZ4_REACH = 65_535  # lz4 looks no further back, so larger frames gain nothing from neighbours
 
     def __init__(self, frame_bytes: int, compress: bool) -> None:
         super().__init__(frame_bytes, block_length=12 if frame_bytes <= self.LZ4_REACH else 1)
         self.compress = compress
+        is_packed = compress and self.block_length > 1
+        self.unpacker = _Unpacker(frame_bytes, self.block_length) if is_packed else None
         self.is_noise = False  # whether the last block would not compress
         self.held: list[bytes | bytearray] = []  # empty if in a file; a bytearray is being filled
         self.unwritten_blocks = self.unwritten_bytes = self.file_bytes = 0
@@ -347,36 +397,29 @@ class _BlockFrames(_Frames):
         self.unwritten_blocks = self.unwritten_bytes = 0
 
     def reader(self, addresses: np.ndarray, files: _Files) -> Callable[[], np.ndarray]:
-        flat = addresses.ravel()
-        # Frames that follow each other in a block, as most of a stack's do, are copied in one go.
-        follows = (flat[1:] == flat[:-1] + 1) & (flat[1:] % self.block_length > 0)
-        firsts = np.flatnonzero(np.append(True, ~follows))
-        counts = np.diff(firsts, append=len(flat))
-        order = np.argsort(flat[firsts])  # so that each block is opened once
-        blocks, offsets = np.divmod(flat[firsts[order]], self.block_length)
-        sources = {
-            block: self.held[block] or place
-            for block, place in zip(blocks.tolist(), self.places[blocks].tolist(), strict=True)
-        }
+        if self.unpacker:
+            blocks, fill = self._in_groups(addresses, self.unpacker)
+        else:
+            blocks, fill = self._one_by_one(addresses)
+        held, places = [self.held[block] for block in blocks.tolist()], self.places[blocks]
         is_large = self.file_bytes > _RESIDENT_BYTES
-        cold = [place for place in sources.values() if isinstance(place, list)] if is_large else []
-        size, mapped = self.frame_bytes, files.mapped
-        copies = size * np.stack([firsts[order], offsets, counts[order]], axis=1)
+        cold = places[places[:, 0] != _NONE].tolist() if is_large else []
+        size, mapped = addresses.size * self.frame_bytes, files.mapped
 
         def read() -> np.ndarray:
             for key, start, length in cold:  # the disk then fetches them side by side
                 slack = start % mmap.PAGESIZE
                 mapped(key).madvise(mmap.MADV_WILLNEED, start - slack, length + slack)
-            room = np.empty(len(flat) * size + _ALIGNMENT, np.uint8)
-            frames = room[-room.ctypes.data % _ALIGNMENT :][: len(flat) * size]
-            target, opened = frames.data, None
-            for block, (to, start, length) in zip(blocks.tolist(), copies.tolist(), strict=True):
-                if block != opened:
-                    opened, plain = block, self._decoded(sources[block], files)
-                target[to : to + length] = plain[start : start + length]
+            sources = (
+                content or memoryview(mapped(key))[start : start + length]
+                for content, key, start, length in zip(held, *places.T.tolist(), strict=True)
+            )
+            room = np.empty(size + _ALIGNMENT, np.uint8)
+            frames = room[-room.ctypes.data % _ALIGNMENT :][:size].reshape(*addresses.shape, -1)
+            fill(frames, sources)
             for key in {key for key, _, _ in cold}:  # the system may still cache the pages
                 mapped(key).madvise(mmap.MADV_DONTNEED)
-            return frames.reshape(*addresses.shape, size)
+            return frames
 
         return read
 
@@ -407,12 +450,46 @@ class _BlockFrames(_Frames):
         self.is_noise = len(packed) > 0.95 * len(content)
         return packed
 
-    def _decoded(self, source: Any, files: _Files) -> memoryview:
-        if isinstance(source, list):
-            key, start, length = source
-            source = memoryview(files.mapped(key))[start : start + length]
-        is_compressed = self.compress and not isinstance(source, bytearray)
-        return memoryview(lz4.block.decompress(source) if is_compressed else source)
+    def _in_groups(self, addresses: np.ndarray, unpacker: _Unpacker) -> tuple[np.ndarray, _Fill]:
+        """The blocks to read, and what copies frames out of them: a few samples at a time."""
+        frames_opened = addresses[:, 0].size + len(addresses) * self.block_length  # for a sample
+        size = math.ceil(_GROUP_BYTES / (frames_opened * self.frame_bytes))
+        groups = (np.arange(addresses.shape[1]) // size).reshape(-1, *[1] * (addresses.ndim - 2))
+        blocks, offsets = np.divmod(addresses, self.block_length)
+        keys, positions = np.unique(groups << 32 | blocks, return_inverse=True)
+        counts = np.bincount(keys >> 32)
+        rows = (positions - (counts.cumsum() - counts)[groups]) * unpacker.stride + offsets
+
+        def fill(frames: np.ndarray, sources: Iterator[Any]) -> None:
+            for group, count in enumerate(counts.tolist()):
+                plain = unpacker.unpack(islice(sources, count))
+                samples = slice(group * size, (group + 1) * size)
+                for wanted, part in zip(rows[:, samples], frames[:, samples], strict=True):
+                    plain.take(wanted, axis=0, out=part, mode="clip")  # "raise" would copy twice
+
+        return keys % 2**32, fill
+
+    def _one_by_one(self, addresses: np.ndarray) -> tuple[np.ndarray, _Fill]:
+        """The same for blocks that are plain, or that hold one large frame."""
+        flat = addresses.ravel()
+        # Frames that follow each other in a block, as most of a stack's do, are copied in one go.
+        follows = (flat[1:] == flat[:-1] + 1) & (flat[1:] % self.block_length > 0)
+        firsts = np.flatnonzero(np.append(True, ~follows))
+        counts = np.diff(firsts, append=len(flat))
+        order = np.argsort(flat[firsts])  # so that each block is opened once
+        blocks, offsets = np.divmod(flat[firsts[order]], self.block_length)
+        copies = self.frame_bytes * np.stack([firsts[order], offsets, counts[order]], axis=1)
+        opens = np.diff(blocks, prepend=_NONE) > 0
+
+        def fill(frames: np.ndarray, sources: Iterator[Any]) -> None:
+            target = frames.reshape(-1).data
+            for is_new, (to, start, length) in zip(opens.tolist(), copies.tolist(), strict=True):
+                if is_new:
+                    source = next(sources)
+                    plain = memoryview(lz4.block.decompress(source) if self.compress else source)
+                target[to : to + length] = plain[start : start + length]
+
+        return blocks[opens], fill
 
     def _grow(self, blocks: int) -> None:
         super()._grow(blocks)
@@ -632,7 +709,8 @@ class Replay:
         slots, mask, weights, indices = self._draw(batch_size, length, beta)
         first = self._frames.history(self._addresses[slots[:, :1]], self._stack + 1)[..., :-1]
         later = self._frames.history(self._addresses[slots], self._stack)
-        obs = self._as_obs(self._frames.reader(np.concatenate([first, later], 1), self._files)())
+        read = self._frames.reader(np.concatenate([first, later], axis=1)[None], self._files)
+        obs = self._as_obs(read()[0])
         rewards = np.where(mask, self._rewards[slots], 0)
         terminated = self._terminated[slots[:, -1]]
         return Pieces(obs, self._actions[slots], rewards, mask, terminated, weights, indices)

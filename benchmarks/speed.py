@@ -120,9 +120,8 @@ def measure(case: Case, options: argparse.Namespace, peers: dict[str, Ask]) -> d
     with tempfile.TemporaryDirectory() as scratch:
         with script(case, scratch) as (ask, result):
             ask()  # until it is warm
-            for _ in range(
-                options.rounds
-            ):  # in turns, so that a slow spell of the machine hits all
+            # In turns, so that a slow spell of the machine hits all.
+            for _ in range(options.rounds):
                 for part, speed in ask(options.seconds).items():
                     ours[part].append(speed)
                 for name, ask_peer in peers.items() if case.peer else ():

@@ -2,10 +2,12 @@ import subprocess
 import sys
 import tracemalloc
 
+import lz4.block
 import numpy as np
 import pytest
 from helpers import ROOT
 
+import replay as replay_module
 from frugalrl import make_envs
 from replay import Replay, _SumTree
 
@@ -115,6 +117,33 @@ def test_any_shape_and_dtype_comes_back_bit_for_bit(shape, dtype):
         assert batch.obs.tobytes() == obs[batch.indices].tobytes()
         assert batch.next_obs.tobytes() == obs[batch.indices + 1].tobytes()
         assert batch.actions.tolist() == [[index, 0.5] for index in batch.indices]
+
+
+@pytest.mark.parametrize("has_c_function", [True, False])
+@pytest.mark.parametrize("size", [1, 2, 22, 23, 24, 86, 278, 7056, 65_535])  # lz4's edges
+def test_blocks_that_are_decompressed_together_come_back_exact(size, has_c_function, monkeypatch):
+    monkeypatch.setattr(replay_module, "_GROUP_BYTES", 200 * size)  # a few samples a group
+    if not has_c_function:
+        monkeypatch.setattr(replay_module._Unpacker, "decompress", None)
+    frames = np.random.default_rng(size).integers(256, size=(66, size), dtype="u1")
+    frames[24:36], frames[36:48] = 0, frames[36]  # between noise; the last block is being filled
+    stacks = frames[np.arange(65)[:, None] + np.arange(2)]
+    replay = Replay(64, (2, size), np.uint8, stacked=True, compress=True, seed=0)
+    for time in range(64):
+        add_one(replay, stacks[time], 0, stacks[time + 1])
+    for future in [replay.prefetch(count, n_step=3) for count in (1, 45, 100, 45)]:
+        batch = future.result()
+        assert np.array_equal(batch.obs, stacks[batch.indices])
+        assert np.array_equal(batch.next_obs, stacks[np.minimum(batch.indices + 3, 64)])
+    pieces = replay.sample_pieces(45, 5)
+    assert np.array_equal(pieces.obs, stacks[np.minimum(pieces.indices[:, None] + range(6), 64)])
+
+
+def test_a_damaged_block_is_an_error_and_never_a_batch():
+    replay = numbered(50, compress=True)
+    replay._frames.held[:] = [block[:-3] for block in replay._frames.held]
+    with pytest.raises(lz4.block.LZ4BlockError):
+        replay.sample(64)
 
 
 @pytest.mark.parametrize("compress", [True, False])

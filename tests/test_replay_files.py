@@ -122,7 +122,7 @@ def test_frames_leave_the_memory_and_overwritten_ones_leave_the_disk(compress, m
 def test_a_file_outlives_a_slow_read_on_another_thread(monkeypatch):
     monkeypatch.setattr(replay_module, "_FILE_BYTES", 1)
     monkeypatch.setattr(replay_module, "_THREADS", 3)
-    shape, may_go_on, decoded = (8, 8), threading.Event(), replay_module._BlockFrames._decoded
+    shape, may_go_on, unpack = (8, 8), threading.Event(), replay_module._Unpacker.unpack
     replay = Replay(24, shape, np.uint8, seed=0)
     replay.keep_in("files")
     fill(replay, range(24), shape)
@@ -133,9 +133,9 @@ def test_a_file_outlives_a_slow_read_on_another_thread(monkeypatch):
         def slowly(*given):
             held_up.set()
             may_go_on.wait(60)
-            return decoded(*given)
+            return unpack(*given)
 
-        patch.setattr(replay_module._BlockFrames, "_decoded", slowly)
+        patch.setattr(replay_module._Unpacker, "unpack", slowly)
         slow = replay.prefetch(64)
         assert held_up.wait(60)
     replay.prefetch(1).result(timeout=60)  # overtakes it
