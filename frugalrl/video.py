@@ -29,8 +29,8 @@ def filming(path: Path, envs: Envs) -> Iterator[Callable[[], None]]:
     path.parent.mkdir(exist_ok=True)
     height, width, _ = envs.render().shape
     with av.open(str(path.resolve()), "w") as container:
-        stream = container.add_stream("h264", rate=30)
-        stream.width, stream.height = width + width % 2, height + height % 2  # H.264 needs even
+        width, height = width + width % 2, height + height % 2  # H.264 needs even
+        stream = container.add_stream("h264", rate=30, width=width, height=height)
 
         def film() -> None:
             picture = av.VideoFrame.from_ndarray(envs.render().astype(np.uint8), format="rgb24")
