@@ -9,7 +9,10 @@ import argparse
 import sys
 from pathlib import Path
 
-from frugalrl import cli, files, flags, reports
+from frugalrl.cli import main as cli
+from frugalrl.storage import files
+from frugalrl.tools import reports
+from frugalrl.tools.options import at_least
 
 
 def report(argv: list[str]) -> int:
@@ -19,7 +22,7 @@ def report(argv: list[str]) -> int:
     add = parser.add_argument
     add("folders", type=files.typed_path, nargs="+", help="runs, or folders that hold runs")
     add("--out", type=files.typed_path, default=Path("report"), help="by default report/")
-    add("--jobs", type=flags.at_least(1), metavar="N", help="the most evaluations at once")
+    add("--jobs", type=at_least(1), metavar="N", help="the most evaluations at once")
     reports.add_options(parser)
     options = parser.parse_intermixed_args(argv)
     return int(not reports.write(options.folders, options.out, options.eval_episodes, options.jobs))

@@ -13,10 +13,15 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-from frugalrl import UsageError, cli, files, flags, jobs, reports
+from frugalrl import UsageError, flags
+from frugalrl.cli import main as cli
 from frugalrl.cluster import connecting, shipping
-from frugalrl.progress import say
-from frugalrl.sweeps import checking, grid, running, spreading
+from frugalrl.compute import jobs
+from frugalrl.logs.terminal import say
+from frugalrl.storage import files
+from frugalrl.tools import reports
+from frugalrl.tools.options import at_least, within
+from frugalrl.tools.sweeps import checking, grid, running, spreading
 
 
 def read_options(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
@@ -24,7 +29,7 @@ def read_options(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
     )
-    add, count = parser.add_argument, flags.at_least(1)
+    add, count = parser.add_argument, at_least(1)
     add("script", type=files.typed_path, help="a script of FrugalRL's, or your copy of one")
     add("--grid", action="extend", nargs="+", default=[], metavar="FLAG=A,B", help="values to try")
     add("--seeds", type=count, default=1, metavar="N", help="how many, from the script's --seed up")
@@ -34,7 +39,7 @@ def read_options(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     add("--dry-run", action="store_true", help="check and list the runs, and train nothing")
     reports.add_options(parser)
     add = parser.add_argument_group("on a Ray cluster").add_argument
-    positive, share = flags.within(flags.Positive), flags.within(flags.NonNegative)
+    positive, share = within(flags.Positive), within(flags.NonNegative)
     add("--ray-address", metavar="HOST:PORT", help="of a cluster that this machine is in, or auto")
     add("--cpus-per-run", type=positive, metavar="X", help="by default 1")
     add("--gpus-per-run", type=share, metavar="X", help="such as 1 or 0.25; by default 0")

@@ -20,8 +20,8 @@ import jax
 import numpy as np
 
 import frugalrl
-from frugalrl.cli import main
-from frugalrl.threads import Crew
+from frugalrl.cli.main import main
+from frugalrl.run.threads import Crew
 
 Script = dict[str, Any]  # its globals
 

@@ -30,7 +30,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from frugalrl.machine import core_count
+from frugalrl.compute.machine import core_count
 
 
 class Case(NamedTuple):

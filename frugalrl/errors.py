@@ -1,5 +1,6 @@
-"""Failures that end the program with a message in place of a traceback."""
+"""Warnings, and failures that end the program with a message in place of a traceback."""
 
+import sys
 import traceback
 from typing import TypeVar
 
@@ -8,6 +9,10 @@ ErrorT = TypeVar("ErrorT", bound=BaseException)
 
 class UsageError(Exception):
     """Bad input. The message names the flag or file; the program prints it and exits with 2."""
+
+
+def warn(message: str) -> None:
+    print(f"warning: {message}", file=sys.stderr, flush=True)
 
 
 def explain(error: ErrorT, message: str) -> ErrorT:

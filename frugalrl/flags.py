@@ -1,16 +1,11 @@
-"""The flags that every script has, and the reading of a command line."""
+"""The flags that every script has, and the values that a flag allows."""
 
-import argparse
 import dataclasses
 import math
-import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Annotated, Any, TypeVar, get_args, get_type_hints
-
-import tyro
 
 from frugalrl.errors import UsageError
 
@@ -169,73 +164,7 @@ def as_one_word(value: Any) -> str:
     return "x".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
 
 
-def at_least(lowest: int) -> Callable[[str], int]:
-    """For argparse, a whole number."""
-
-    def read(text: str) -> int:
-        with suppress(ValueError):
-            if (number := _whole_number(text)) >= lowest:
-                return number
-        raise argparse.ArgumentTypeError(f"{text!r} is not one whole number, {lowest} or more")
-
-    return read
-
-
-def within(allowed: Any) -> Callable[[str], float]:
-    """For argparse, a number of a type such as `Positive`."""
-    [limits] = allowed.__metadata__
-
-    def read(text: str) -> float:
-        with suppress(ValueError):
-            if math.isfinite(number := float(text)) and limits.low <= number <= limits.high:
-                return number
-        raise argparse.ArgumentTypeError(f"{text!r} is not {limits.wording}")
-
-    return read
-
-
-def peek(argv: Sequence[str], name: str) -> str | None:
-    """The value of one flag that decides the defaults of the others."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument(flag(name), nargs="?")  # a missing value is for `parse` to report
-    return getattr(parser.parse_known_args(argv)[0], name)
-
-
-def parse(args_type: type[ArgsT], defaults: Mapping[str, Any], argv: Sequence[str]) -> ArgsT:
-    registry = tyro.constructors.ConstructorRegistry()
-
-    @registry.primitive_rule
-    def _(info: tyro.constructors.PrimitiveTypeInfo) -> Any:
-        if info.type is not int:
-            return None
-        return tyro.constructors.PrimitiveConstructorSpec(
-            nargs=1,
-            metavar="INT",
-            instance_from_str=lambda words: _whole_number(words[0]),
-            is_instance=lambda value: isinstance(value, int),
-            str_from_instance=lambda value: [str(value)],
-        )
-
-    default = args_type(**defaults)
-    hints = get_type_hints(args_type)
-    switches = {flag(name) for name, hint in hints.items() if hint is bool}
-    lists = {flag(name) for name, hint in hints.items() if _is_list_of_numbers(hint)}
-    argv = _unfold_lists(_fold_switches(argv, switches), lists)
-    return tyro.cli(args_type, args=argv, default=default, registry=registry)
-
-
-def _is_list_of_numbers(hint: Any) -> bool:
-    return hint in (tuple[int, ...], tuple[int, ...] | None, tuple[float, ...])
-
-
-def _ranges(hint: Any) -> Iterator[Range]:
-    if isinstance(hint, Range):
-        yield hint
-    for part in get_args(hint):
-        yield from _ranges(part)
-
-
-def _whole_number(text: str) -> int:
+def whole_number(text: str) -> int:
     """Takes 1e6 and 1_000_000 too."""
     try:
         number = Decimal(text)
@@ -246,34 +175,8 @@ def _whole_number(text: str) -> int:
     raise ValueError(f"{text!r} is not a whole number below 2**63")
 
 
-def _fold_switches(argv: Sequence[str], switches: set[str]) -> list[str]:
-    """Turn `--track=True` and `--track false`, as wandb sweeps pass them, into tyro's bare form."""
-    folded: list[str] = []
-    for word in argv:
-        name, _, value = word.partition("=")
-        for part in [name, value] if value and name.replace("_", "-") in switches else [word]:
-            last = folded[-1].replace("_", "-") if folded else ""
-            if last in switches and part.lower() in ("false", "0"):
-                folded[-1] = "--no-" + last.removeprefix("--")
-            elif not (last in switches and part.lower() in ("true", "1")):
-                folded.append(part)
-    return folded
-
-
-def _unfold_lists(argv: Sequence[str], lists: set[str]) -> list[str]:
-    """Turn `--sizes=[64, 64]`, as wandb sweeps pass it, and `--frame-size 96x64` into words."""
-    unfolded: list[str] = []
-    in_list = False
-    for word in argv:
-        if word.startswith("--"):
-            name, _, values = word.partition("=")
-            in_list = name.replace("_", "-") in lists
-            unfolded.append(name if in_list else word)
-        else:
-            values = word
-            unfolded += [] if in_list else [word]
-        if in_list:
-            if re.search(r"\d,0\d\d\b|\b\d,\d{3}\b", values):
-                raise UsageError(f"{name} {values}: is that one number or several? Use spaces.")
-            unfolded += re.findall(r"[^\s,x()\[\]]+", values)
-    return unfolded
+def _ranges(hint: Any) -> Iterator[Range]:
+    if isinstance(hint, Range):
+        yield hint
+    for part in get_args(hint):
+        yield from _ranges(part)

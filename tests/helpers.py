@@ -14,8 +14,8 @@ import pytest
 
 import dqn_atari
 from frugalrl import Run
-from frugalrl.checkpoints import Checkpoints
-from frugalrl.cli import read_args
+from frugalrl.cli.main import read_args
+from frugalrl.storage.checkpoints import Checkpoints
 
 ROOT = Path(__file__).resolve().parent.parent
 ENVIRONMENT = {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}

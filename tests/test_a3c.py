@@ -9,7 +9,8 @@ import pytest
 from helpers import column, contents, parse, rows, summary, train, train_until
 
 import a3c_pseudocount as a3c
-from frugalrl import UsageError, trees
+from frugalrl import UsageError
+from frugalrl.storage import trees
 
 SMALL = "--conv-channels 8 --conv-kernels 4 --conv-strides 4 --hidden-sizes 32 --eval-episodes 4"
 CATCH = f"--env-id tiny_envs:Catch-v0 {SMALL}"

@@ -12,7 +12,8 @@ import pytest
 from helpers import TINY, checkpoints, command, contents, rows, summary, train, train_until
 
 import dqn_atari
-from frugalrl import UsageError, errors, saving
+from frugalrl import UsageError, errors
+from frugalrl.storage import saving
 
 FLAGS = (
     f"--env-id tiny_envs:Bandit-v0 {TINY} --buffer-size 40 --total-timesteps 200 "

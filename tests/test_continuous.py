@@ -22,8 +22,9 @@ import ddpg
 import ppo_continuous as ppo
 import sac
 import td3
-from frugalrl import UsageError, make_envs, trees
+from frugalrl import UsageError, make_envs
 from frugalrl.envs import Envs
+from frugalrl.storage import trees
 
 OFF_POLICY = [ddpg, td3, sac]
 SMALL = {

@@ -8,7 +8,9 @@ import pytest
 from helpers import CATCH, TINY, column, command, parse, rows, train, video_frames
 
 import dqn_atari
-from frugalrl import Run, UsageError, evaluation, make_envs, trees
+from frugalrl import Run, UsageError, make_envs
+from frugalrl.run import evaluation
+from frugalrl.storage import trees
 
 
 def never_fire(model, obs, key):
@@ -61,7 +63,7 @@ def test_the_best_model_is_kept_and_the_last_one_too():
 
 
 def test_automatic_evaluations_play_a_tenth_of_the_steps_at_most(monkeypatch):
-    monkeypatch.setattr("frugalrl.run.MIN_AUTOMATIC_EVAL_INTERVAL", 80)
+    monkeypatch.setattr("frugalrl.compat.MIN_AUTOMATIC_EVAL_INTERVAL", 80)
     run = train(f"--env-id tiny_envs:Const-v0 {TINY} --eval-episodes 4 --total-timesteps 1000")
     assert [row["global_step"] for row in rows(run, "eval/episodic_return")] == [80, 480, 880, 1000]
 

@@ -7,7 +7,8 @@ import pytest
 from helpers import CATCH, contents, parse, summary, train
 
 import dqn_atari
-from frugalrl import UsageError, machine, memory
+from frugalrl import UsageError
+from frugalrl.compute import devices, machine, memory
 
 LARGE = "--env-id tiny_envs:LargeScreen-v0 --num-envs 1"
 
@@ -72,7 +73,7 @@ def test_the_forecast_of_the_replay_comes_true():
 def test_what_cannot_fit_is_refused_with_flags_that_do(flags, device, named, monkeypatch, tmp_path):
     monkeypatch.setattr(machine, "free_memory", lambda: (2e9, "free RAM"))
     monkeypatch.setattr(machine, "free_disk", lambda path: 10e9)
-    monkeypatch.setattr(machine, "free_device_memory", lambda: device)
+    monkeypatch.setattr(devices, "free_device_memory", lambda: device)
     with pytest.raises(UsageError) as refusal:
         train(flags)
     assert all(words in str(refusal.value) for words in named)
@@ -82,7 +83,7 @@ def test_what_cannot_fit_is_refused_with_flags_that_do(flags, device, named, mon
 
 
 def test_the_replay_takes_no_room_on_the_device_and_little_in_ram(monkeypatch):
-    monkeypatch.setattr(machine, "free_device_memory", lambda: 6e9)
+    monkeypatch.setattr(devices, "free_device_memory", lambda: 6e9)
     items = plan(f"{LARGE} --no-compress-replay --buffer-size 32000")
     replay = {item.place: item.size for item in items if item.cause == "replay"}
     assert replay.keys() == {"RAM", "disk"}

@@ -13,8 +13,9 @@ from helpers import ENVIRONMENT, ROOT, contents
 from scipy import stats
 
 import report
-from frugalrl import UsageError, evaluation, make_envs
-from frugalrl.reports import figures, grouping, ranking, reading
+from frugalrl import UsageError, make_envs
+from frugalrl.run import evaluation
+from frugalrl.tools.reports import figures, grouping, ranking, reading
 
 
 def write_run(path, returns=(1, 2), finished=True, script="a.py", source="", more=(), **settings):

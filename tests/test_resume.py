@@ -29,7 +29,9 @@ from helpers import (
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import dqn_atari
-from frugalrl import Run, UsageError, evaluation, make_envs, trees
+from frugalrl import Run, UsageError, make_envs
+from frugalrl.run import evaluation
+from frugalrl.storage import trees
 
 BANDIT = (
     f"--env-id tiny_envs:Bandit-v0 {TINY} --buffer-size 200 --train-frequency 4 --log-interval 80"

@@ -27,7 +27,8 @@ from helpers import (
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import dqn_atari
-from frugalrl import UsageError, timing
+from frugalrl import UsageError
+from frugalrl.logs import timing
 
 CONST = f"--env-id tiny_envs:Const-v0 {TINY}"
 

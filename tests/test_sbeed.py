@@ -13,7 +13,8 @@ from scipy import special, stats
 from tiny_envs import Luck
 
 import sbeed
-from frugalrl import UsageError, trees
+from frugalrl import UsageError
+from frugalrl.storage import trees
 from replay import Pieces, Replay
 
 SMALL = "--hidden-sizes 32 --learning-starts 256 --eval-episodes 8"

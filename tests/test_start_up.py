@@ -6,7 +6,7 @@ from helpers import ENVIRONMENT, ROOT, command, summary
 
 import ddpg
 import frugalrl
-from frugalrl import trees
+from frugalrl.storage import trees
 
 FLAGS = "--env-id tiny_envs:Aim-v0 --hidden-sizes 4 --learning-starts 8 --total-timesteps 40"
 

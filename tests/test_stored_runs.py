@@ -11,7 +11,8 @@ import pytest
 from helpers import CATCH, ROOT, checkpoints, column, contents, parse, rows, summary, train
 
 import dqn_atari
-from frugalrl import Run, UsageError, trees
+from frugalrl import Run, UsageError
+from frugalrl.storage import trees
 
 FLAGS = (
     f"{CATCH} --hidden-sizes 8 --buffer-size 300 --prioritized-replay --total-timesteps 480 "

@@ -16,10 +16,11 @@ from helpers import ENVIRONMENT, ROOT, contents, parse, start, summary, wait_for
 
 import ppo_continuous
 import sweep
-from frugalrl import UsageError, jobs, machine
-from frugalrl.cli import read_args
-from frugalrl.jobs import Job, Place, Room
-from frugalrl.sweeps import checking, grid
+from frugalrl import UsageError
+from frugalrl.cli.main import read_args
+from frugalrl.compute import jobs, machine
+from frugalrl.compute.jobs import Job, Place, Room
+from frugalrl.tools.sweeps import checking, grid
 
 TINY = shlex.quote(tiny_script.__file__)
 

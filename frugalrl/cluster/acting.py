@@ -12,10 +12,10 @@ import jax
 
 from frugalrl.cluster import hosting, shipping
 from frugalrl.cluster.connecting import ray_module
-from frugalrl.collecting import MakeActor
 from frugalrl.envs import Episode
 from frugalrl.errors import UsageError, explanation
 from frugalrl.flags import ActorArgs
+from frugalrl.run.collecting import MakeActor
 
 
 class Setup(NamedTuple):

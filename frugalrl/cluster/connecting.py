@@ -14,8 +14,8 @@ from contextlib import contextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
-from frugalrl import machine
 from frugalrl.cluster import shipping
+from frugalrl.compute import machine
 from frugalrl.errors import UsageError
 
 _DEFAULT_PORT = 6379

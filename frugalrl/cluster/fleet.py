@@ -15,14 +15,14 @@ from typing import Any
 
 import jax
 
-from frugalrl import config
 from frugalrl.cluster import acting, connecting, shipping
-from frugalrl.collecting import MakeActor, Round
 from frugalrl.envs import Episode
 from frugalrl.envs.base import hashed_seeds
-from frugalrl.errors import UsageError, explain
+from frugalrl.errors import UsageError, explain, warn
 from frugalrl.flags import ActorArgs
-from frugalrl.progress import say, warn
+from frugalrl.logs.terminal import say
+from frugalrl.run.collecting import MakeActor, Round
+from frugalrl.storage import config
 
 _POLL_SECONDS = 0.1
 _START_SECONDS = 120  # on top of --actor-timeout, for imports, environments and compilation

@@ -11,9 +11,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from frugalrl import folder, jobs
 from frugalrl.cluster import mirroring
 from frugalrl.cluster.connecting import ray_module
+from frugalrl.compute import jobs
+from frugalrl.storage import folder
 
 # Waits until its input closes, which it does however this process ends.
 _CLEAN_UP = 'exec 3<&0; (read -r _ <&3; kill -KILL "-$1"; rm -rf "$2") >/dev/null 2>&1 &'

@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from frugalrl import files, folder
-from frugalrl.checkpoints import Checkpoints
+from frugalrl.storage import files, folder
+from frugalrl.storage.checkpoints import Checkpoints
 
 PIECE_BYTES = 2**24
 

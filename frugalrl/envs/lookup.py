@@ -12,13 +12,12 @@ import gymnasium as gym
 import numpy as np
 import psutil
 
-from frugalrl import machine
+from frugalrl.compute import machine
 from frugalrl.envs import atari
 from frugalrl.envs.base import Envs, hashed_seeds
 from frugalrl.envs.on_envpool import EnvpoolEnvs, family_ids
 from frugalrl.envs.on_gymnasium import GymnasiumEnvs
-from frugalrl.errors import UsageError, blaming
-from frugalrl.progress import warn
+from frugalrl.errors import UsageError, blaming, warn
 
 Backend = Callable[[list[int], int | None, bool], Envs]  # seeds, time limit, whether to render
 MAX_FRAME_SIDE, MAX_FRAME_STACK = 4096, 256

@@ -1,0 +1,1 @@
+"""From a command line to a script's functions."""

@@ -1,0 +1,1 @@
+"""The machine: its memory, devices, processes and signals, and the jitted update."""

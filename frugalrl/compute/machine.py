@@ -1,0 +1,66 @@
+"""How many cores, and how much memory and disk, this process can still take."""
+
+import math
+import os
+import resource
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+# Where each version of cgroups is mounted, its limit, and the counters of what cannot be evicted.
+_CGROUPS = {
+    "": ("", "memory.max", ("anon", "shmem")),
+    "memory": ("memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")),
+}
+_CPU_QUOTAS = {"": ["cpu.max"], "cpu": ["cpu.cfs_quota_us", "cpu.cfs_period_us"]}
+
+
+def free_memory() -> tuple[int, str]:
+    """The bytes, and what sets that limit."""
+    limits = [(psutil.virtual_memory().available, "free RAM")]
+    limits += [(room, "the container's limit") for room in room_in_cgroups()]
+    data_limit, _ = resource.getrlimit(resource.RLIMIT_DATA)
+    if data_limit != resource.RLIM_INFINITY and psutil.LINUX:
+        limits.append((data_limit - psutil.Process().memory_info().data, "ulimit -d"))
+    return min(limits)
+
+
+def room_in_cgroups(root: Path = Path("/")) -> Iterator[int]:
+    for controller, (mount, limit_name, counters) in _CGROUPS.items():
+        for group in _cgroups(root, controller, mount):
+            limit_file = group / limit_name
+            if limit_file.exists() and (limit := limit_file.read_text().strip()) != "max":
+                words = (group / "memory.stat").read_text().split()
+                stat = dict(zip(words[::2], words[1::2], strict=True))
+                yield int(limit) - sum(int(stat.get(name, 0)) for name in counters)
+
+
+def core_count(root: Path = Path("/")) -> int:
+    """Those that this process may run on, or fewer under a container's quota."""
+    counts = [len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1]
+    for controller, names in _CPU_QUOTAS.items():
+        for group in _cgroups(root, controller, controller):
+            with suppress(OSError, ValueError):  # no such file, or "max"
+                quota, period = map(int, " ".join((group / n).read_text() for n in names).split())
+                counts += [math.ceil(quota / period)] * (quota > 0)
+    return min(counts)
+
+
+def _cgroups(root: Path, controller: str, mount: str) -> Iterator[Path]:
+    """This process's group and each above it. Docker, Kubernetes and Slurm set their limits."""
+    memberships = root / "proc/self/cgroup"
+    for line in memberships.read_text().splitlines() if memberships.exists() else []:
+        _, controllers, group = line.split(":", 2)
+        if controller in controllers.split(","):
+            for level in (Path(group), *Path(group).parents):
+                yield root / "sys/fs/cgroup" / mount / level.relative_to("/")
+
+
+def free_disk(path: Path) -> int:
+    """For a folder that need not exist yet."""
+    path = path.resolve()
+    return shutil.disk_usage(next(p for p in (path, *path.parents) if p.exists())).free

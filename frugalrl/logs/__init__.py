@@ -1,0 +1,1 @@
+"""What a run reports: metrics, TensorBoard, wandb, the terminal and videos."""

@@ -1,0 +1,58 @@
+"""What a run shows in the terminal: a bar, or plain lines when the output is a file."""
+
+import sys
+import time
+from collections import deque
+from datetime import timedelta
+
+from rich.console import Console, RenderableType
+from rich.progress import BarColumn, Progress, TextColumn
+
+_SECONDS_BETWEEN_LINES = 15
+_SECONDS_BETWEEN_REDRAWS = 0.5
+
+console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def say(message: RenderableType) -> None:
+    console.print(message)
+
+
+class Display:
+    def __init__(self, total_steps: int, step: int) -> None:
+        self._total_steps = total_steps
+        self._bar = None
+        self._period: float = _SECONDS_BETWEEN_LINES
+        if sys.stdout.isatty():
+            columns = BarColumn(None), TextColumn("{task.description}", markup=False)
+            self._bar = Progress(*columns, console=console, auto_refresh=False, expand=True)
+            self._task = self._bar.add_task("starting", total=total_steps, completed=step)
+            self._bar.start()
+            self._period = _SECONDS_BETWEEN_REDRAWS
+        self._scores: deque[float] = deque(maxlen=20)
+        self._recent = deque([(time.monotonic(), step)], maxlen=20 if self._bar else 1)
+
+    def advance(self, step: int, scores: list[float]) -> None:
+        self._scores.extend(scores)
+        if time.monotonic() - self._recent[-1][0] >= self._period:
+            self._show(step)
+
+    def close(self, step: int) -> None:
+        self._show(step)
+        if self._bar:
+            self._bar.stop()
+
+    def _show(self, step: int) -> None:
+        then, step_then = self._recent[0]
+        self._recent.append((time.monotonic(), step))
+        speed = (step - step_then) / (self._recent[-1][0] - then)
+        score = f"{sum(self._scores) / len(self._scores):.1f}" if self._scores else "-"
+        steps_left = max(self._total_steps - step, 0)
+        left = timedelta(seconds=round(min(steps_left / speed, 1e9))) if speed else "-"
+        text = (
+            f"step {step:,}/{self._total_steps:,}  score {score}  {speed:,.0f} steps/s  {left} left"
+        )
+        if self._bar:
+            self._bar.update(self._task, completed=step, description=text, refresh=True)
+        else:
+            say(text)

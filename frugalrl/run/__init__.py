@@ -1,0 +1,1 @@
+"""The training loop's clock: when to collect, log, evaluate, save and stop."""

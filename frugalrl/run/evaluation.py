@@ -1,0 +1,82 @@
+"""Playing whole games with a policy, on environments of their own."""
+
+import json
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from frugalrl.envs import Envs, Episode
+from frugalrl.errors import UsageError
+from frugalrl.flags import RunArgs
+from frugalrl.logs import video
+from frugalrl.storage import folder, trees
+
+Policy = Callable[[Any, np.ndarray, jax.Array], Any]  # (model, obs, key) -> actions
+
+MAX_ENVS, MAX_LIGHT_ENVS = 64, 512
+FALLBACK_TIME_LIMIT = 27_000  # for environments with none, where an episode might never end
+DURING_TRAINING, AFTERWARDS = 1, 2  # seed streams, apart from training's and from each other
+
+
+def play(
+    envs: Envs,
+    policy: Policy,
+    model: Any,
+    count: int,
+    seed: tuple[int, ...],
+    video_path: Path | None = None,
+    interrupted: Callable[[], bool] = lambda: False,
+) -> list[Episode]:
+    """Play `count` games on fresh environments like `envs`. Returns none if interrupted."""
+    # With light environments a step's cost is mostly that of the calls.
+    is_long = envs.are_light and count >= 4 * MAX_LIGHT_ENVS
+    num_envs = MAX_LIGHT_ENVS if is_long else min(count, MAX_ENVS)
+    # A share for each environment: taking the first games to end would favour short ones.
+    owed = np.bincount(np.arange(count) % num_envs)
+    key = jax.random.key(np.random.SeedSequence(seed).generate_state(1)[0] >> 1)
+    time_limit = envs.time_limit or FALLBACK_TIME_LIMIT
+    episodes: list[Episode] = []
+    with ExitStack() as stack:
+        fresh = envs.remake(num_envs, seed, max_episode_steps=time_limit, render=bool(video_path))
+        stack.enter_context(fresh)
+        film = stack.enter_context(video.filming(video_path, fresh)) if video_path else None
+        while owed.any():
+            if interrupted():
+                return []
+            if film:
+                film()
+            key, step_key = _split(key)
+            for episode in fresh.step(policy(model, fresh.obs, step_key)).episodes:
+                if episode.env == 0:
+                    film = None
+                if owed[episode.env]:
+                    owed[episode.env] -= 1
+                    episodes.append(episode)
+    return episodes
+
+
+def evaluate_saved(args: RunArgs, envs: Envs, policy: Policy, untrained_model: Any) -> None:
+    """Play the model that `--evaluate` names, and print the result as a line of JSON."""
+    if args.evaluate is None or args.eval_episodes == 0:
+        raise UsageError("--evaluate needs a run's folder, and --eval-episodes of 1 or more")
+    run_dir, model_path = folder.locate_model(args.evaluate)
+    model = jax.device_put(trees.load(model_path, untrained_model))
+    video_path = None
+    if args.capture_video:
+        video.check_rendering(envs)
+        video_path = run_dir / "videos" / f"{model_path.stem}-seed-{args.seed}.mp4"
+    print(envs.protocol, flush=True)
+    episodes = play(envs, policy, model, args.eval_episodes, (args.seed, AFTERWARDS), video_path)
+    returns = [episode.score for episode in episodes]
+    lengths = [episode.length for episode in episodes]
+    mean, std = np.mean(returns), np.std(returns)
+    print(json.dumps({"mean": mean, "std": std, "returns": returns, "lengths": lengths}))
+
+
+@jax.jit
+def _split(key: jax.Array) -> tuple[jax.Array, ...]:
+    return tuple(jax.random.split(key))

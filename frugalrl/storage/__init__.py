@@ -1,0 +1,1 @@
+"""A run's folder, its checkpoints, and the replay's files and chunks."""

@@ -1,0 +1,97 @@
+"""Pytrees of arrays as .npz files, and their hashes. Loading runs no code."""
+
+import copy
+import hashlib
+import json
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from frugalrl.errors import UsageError
+from frugalrl.storage.files import replacing
+
+TreeT = TypeVar("TreeT")
+
+
+def save(path: Path, tree: Any) -> None:
+    arrays: dict[str, Any] = dict(_named_arrays(tree))
+    with replacing(path) as partial:
+        np.savez(partial, **arrays)
+
+
+def load(path: Path, template: TreeT) -> TreeT:
+    """The saved tree, which must have the template's names and shapes.
+
+    An array with no rows in the template is one that grows, and may have any number.
+    """
+    try:
+        with path.open("rb") as handle:
+            saved = dict(np.load(handle))
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise UsageError(f"cannot read the model {path}: {error}") from error
+    shapes = {name: array.shape for name, array in _named_arrays(template)}
+    for name in sorted(saved.keys() | shapes.keys()):
+        found, wanted = saved[name].shape if name in saved else "absent", shapes.get(name, "absent")
+        has_grown = wanted[:1] == (0,) and len(found) == len(wanted) and found[1:] == wanted[1:]
+        if found != wanted and not has_grown:
+            raise UsageError(
+                f"{path} does not fit this network: {name} is {found} there and {wanted} here. "
+                "Use the copy of the script in the run's folder, with the run's own flags."
+            )
+    return jax.tree.map_with_path(lambda at, leaf: _like(leaf, saved.pop(_name(at))), template)
+
+
+def digest(tree: Any) -> str:
+    hashed = hashlib.sha256()
+    for name, array in _named_arrays(tree):
+        hashed.update(f"{name} {array.dtype} {array.shape}".encode() + array.tobytes())
+    return hashed.hexdigest()
+
+
+def not_finite(tree: Any) -> set[str]:
+    """The names of the leaves that hold a NaN or an infinity."""
+    return {
+        name
+        for name, array in _named_arrays(tree)
+        if jnp.issubdtype(array.dtype, jnp.inexact) and not np.isfinite(array).all()
+    }
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def _is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _named_arrays(tree: Any) -> Iterator[tuple[str, np.ndarray]]:
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        if isinstance(leaf, np.random.Generator):
+            leaf = json.dumps(leaf.bit_generator.state, default=np.ndarray.tolist)
+        array = np.array(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+        if array.dtype == object:
+            raise TypeError(f"cannot save {_name(path)}: a {type(leaf).__name__} is no array")
+        yield _name(path), array
+
+
+def _like(leaf: Any, saved: np.ndarray) -> Any:
+    """The saved value as the kind of thing that `leaf` is, so that a float64 stays on the host."""
+    if isinstance(leaf, np.random.Generator):
+        leaf = copy.deepcopy(leaf)
+        leaf.bit_generator.state = json.loads(saved.item())
+        return leaf
+    if _is_key(leaf):
+        return jax.random.wrap_key_data(jnp.array(saved), impl=jax.random.key_impl(leaf))
+    if saved.dtype.kind == "V":  # np.savez keeps the bits of a bfloat16 array but not its type
+        saved = saved.view(leaf.dtype)
+    if isinstance(leaf, jax.Array):
+        return jnp.array(saved)
+    if isinstance(leaf, np.ndarray):
+        return saved
+    return saved[()] if isinstance(leaf, np.generic) else saved.item()

@@ -1,0 +1,113 @@
+"""report.html: one file, with its pictures inside it and no script."""
+
+import base64
+from collections.abc import Iterable, Sequence
+from html import escape
+from pathlib import Path
+from typing import NamedTuple
+
+from frugalrl.flags import as_one_word
+from frugalrl.tools.reports import tables
+from frugalrl.tools.reports.figures import Picture
+from frugalrl.tools.reports.grouping import Task, title
+from frugalrl.tools.reports.ranking import Ranking
+from frugalrl.tools.reports.tables import number
+
+_STYLE = """
+body { font: 16px/1.5 system-ui, sans-serif; color: #1b1f24; background: white;
+       max-width: 68rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: break-word }
+h2 { margin-top: 2.5rem; border-bottom: 1px solid #ccd }
+.wide { overflow-x: auto }
+table { border-collapse: collapse; font-size: 0.92rem; font-variant-numeric: tabular-nums }
+th, td { padding: 0.25rem 0.7rem; text-align: right; border-bottom: 1px solid #e3e6ea }
+td { white-space: nowrap }
+th { vertical-align: bottom; border-color: #889 }
+.close { background: #e9f6ec }
+.note { color: #4a525c; font-size: 0.92rem }
+.warning { background: #fff4d6; padding: 0.4rem 0.8rem }
+img { max-width: 100% }
+summary { cursor: pointer; margin: 0.6rem 0 }
+"""
+
+
+class Section(NamedTuple):
+    task: Task
+    ranking: Ranking
+    pictures: list[Picture]
+
+
+def render(folders: Sequence[Path], sections: Sequence[Section], notes: Sequence[str]) -> bytes:
+    name = escape(", ".join(map(str, folders[:3])) + ", ..." * (len(folders) > 3))
+    parts = [
+        '<!doctype html><html lang="en"><meta charset="utf-8">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        f"<title>{name}</title><style>{_STYLE}</style><h1>{name}</h1>",
+        *(f'<p class="warning">{escape(note)}</p>' for note in notes),
+        *(part for section in sections for part in _section(*section)),
+        "</html>",
+    ]
+    return "\n".join(parts).encode(errors="replace")
+
+
+def _section(task: Task, ranking: Ranking, pictures: list[Picture]) -> Iterable[str]:
+    yield f"<h2>{escape(task.env_id)}</h2>"
+    yield _ranked(task, ranking)
+    yield (
+        f'<p class="note">A seed\'s score is the {ranking.basis}. The interval is a bootstrap over '
+        "seeds; with four or fewer it is their range, and too narrow. <i>Worse</i> means p &lt; "
+        "0.05 in Welch's test against the best, with no correction for the number of settings. "
+        "Green rows are the best and those within the noise of it: more seeds may part them.</p>"
+    )
+    for picture in pictures:
+        data = base64.b64encode(picture.png).decode()
+        yield f'<h3>{picture.title}</h3><p class="note">{picture.caption}</p>'
+        yield f'<img alt="{picture.title}" src="data:image/png;base64,{data}">'
+    common = (f"{title(n)}={as_one_word(v)}" for n, v in task.common.items() if v is not None)
+    yield "<details><summary>Settings that do not differ</summary>"
+    yield f"<p>{', '.join(f'<code>{escape(text)}</code>' for text in common)}</p></details>"
+    yield f"<details><summary>Every run</summary>{_runs(task)}</details>"
+
+
+def _ranked(task: Task, ranking: Ranking) -> str:
+    rows = []
+    for place, standing in enumerate(ranking.standings, 1):
+        values, measures = standing.setting.values, tables.measures(standing)
+        cells = [
+            str(place) if standing.scores else "-",
+            *(as_one_word(values.get(name, "-")) for name in task.columns),
+            *tables.cells(standing),
+            *(number(measures[n]) for n in ("training_return", "seconds", "steps_per_second")),
+        ]
+        rows.append(_row(cells, is_close=standing.verdict in ("best", "within the noise")))
+    more = "Last training return", "Seconds", "Steps a second"
+    return _table(["Rank", *map(title, task.columns), *tables.HEADINGS, *more], rows)
+
+
+def _runs(task: Task) -> str:
+    rows = [
+        _row(
+            [
+                setting.label,
+                str(run.config["settings"]["seed"]),
+                number(None if run.returns is None else run.returns.mean()),
+                f"{run.steps:,}",
+                run.state,
+                str(len(run.restarts)),
+                str(run.path),
+            ]
+        )
+        for setting in task.settings
+        for run in setting.runs
+    ]
+    headings = "Seed", "Best model", "Steps", "State", "Resumes", "Folder"
+    return _table([task.label_title or "Setting", *headings], rows)
+
+
+def _row(cells: Sequence[str], is_close: bool = False) -> str:
+    opening = '<tr class="close">' if is_close else "<tr>"
+    return opening + "".join(f"<td>{escape(cell)}</td>" for cell in cells) + "</tr>"
+
+
+def _table(headings: Sequence[str], rows: Sequence[str]) -> str:
+    head = "".join(f"<th>{escape(heading)}</th>" for heading in headings)
+    return f'<div class="wide"><table><tr>{head}</tr>{"".join(rows)}</table></div>'

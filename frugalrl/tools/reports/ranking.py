@@ -1,0 +1,75 @@
+"""Scores of settings, how sure they are, and whether they differ. The unit is the seed."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy import stats
+
+from frugalrl.tools.reports.grouping import Setting, Task
+from frugalrl.tools.reports.reading import WINDOW
+
+CONFIDENCE = 0.95
+
+
+class Standing(NamedTuple):
+    setting: Setting
+    scores: list[float]  # of the seeds that have one
+    interval: tuple[float, float] | None
+    verdict: str
+    training_return: float | None
+
+
+class Ranking(NamedTuple):
+    basis: str  # what a seed's score is
+    standings: list[Standing]  # best first
+
+
+def rank(task: Task) -> Ranking:
+    played = [run.returns for s in task.settings for run in s.runs if run.returns is not None]
+
+    def last_returns(setting: Setting) -> list[float]:
+        return [float(run.curve[-1, 2]) for run in setting.runs if len(run.curve)]
+
+    def scores_of(setting: Setting) -> list[float]:
+        fresh = [float(run.returns.mean()) for run in setting.runs if run.returns is not None]
+        return fresh if played else last_returns(setting)
+
+    scored = [(setting, scores_of(setting)) for setting in task.settings]
+    scored.sort(key=lambda pair: -np.mean(pair[1]) if pair[1] else math.inf)
+    standings = [
+        Standing(
+            setting,
+            scores,
+            interval(scores),
+            "best" if scores and not place else verdict(scores, scored[0][1]),
+            float(np.mean(last)) if (last := last_returns(setting)) else None,
+        )
+        for place, (setting, scores) in enumerate(scored)
+    ]
+    if played:
+        return Ranking(f"mean return of the best model in {len(played[0]):,} episodes", standings)
+    return Ranking(f"mean return of the last {WINDOW} training episodes", standings)
+
+
+def interval(scores: list[float]) -> tuple[float, float] | None:
+    """A percentile bootstrap of the mean, widened for few seeds as Student's t is."""
+    if (count := len(scores)) < 2:
+        return None
+    reach = stats.t.ppf((1 + CONFIDENCE) / 2, count - 1) * math.sqrt(count / (count - 1))
+    level = min(2 * stats.norm.cdf(reach) - 1, 0.9999)
+    result = stats.bootstrap(
+        [scores], np.mean, confidence_level=level, method="percentile", rng=np.random.default_rng(0)
+    )
+    return float(result.confidence_interval.low), float(result.confidence_interval.high)
+
+
+def verdict(scores: list[float], best: list[float]) -> str:
+    """By Welch's test: with a few seeds, a bootstrap finds differences that are not there."""
+    if not scores:
+        return "no score yet"
+    if min(len(scores), len(best)) < 2:
+        return "one seed cannot tell"
+    ours, theirs = ((np.mean(x), np.std(x, ddof=1), len(x)) for x in (scores, best))
+    chance = stats.ttest_ind_from_stats(*ours, *theirs, equal_var=False).pvalue
+    return "worse" if chance < 1 - CONFIDENCE else "within the noise"  # NaN if all are equal

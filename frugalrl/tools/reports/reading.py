@@ -1,0 +1,117 @@
+"""Finds run folders, and reads what a report needs of them. They may still be training."""
+
+import hashlib
+import json
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from frugalrl.errors import UsageError
+from frugalrl.storage import config, folder
+
+WINDOW = 100  # episodes in a point of a learning curve
+_RETURN = "charts/episodic_return"
+
+
+@dataclass(eq=False)
+class Record:
+    path: Path
+    config: config.Config
+    source: str  # the hash of its script
+    state: str  # finished, unfinished or failed
+    steps: int
+    curve: np.ndarray  # [episodes, 3]: step, wall time, and the mean of the last WINDOW returns
+    restarts: np.ndarray  # [restarts, 2]: step and wall time
+    seconds: dict[str, float]  # by phase
+    speed: float
+    returns: np.ndarray | None = None  # of its best model, once that has played
+
+
+def read_all(folders: Sequence[Path]) -> tuple[list[Record], list[str]]:
+    """The runs in or under these, and a note for each that cannot be read."""
+    paths: dict[Path, Path] = {}
+    for given in folders:
+        if not (found := list(_runs_under(given))):
+            raise UsageError(f"{given} {'holds no run' if given.is_dir() else 'is not a folder'}")
+        paths |= {path.resolve(): path for path in found}
+    runs, problems = [], []
+    for path in paths.values():
+        try:
+            runs.append(_read(path))
+        except UsageError as error:
+            problems.append(str(error))
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            problems.append(f"Left out {path}: {type(error).__name__}: {error}")
+    if not runs:
+        raise UsageError("\n".join(problems))
+    return runs, problems
+
+
+def trailing_means(values: np.ndarray) -> np.ndarray:
+    """Each over the last WINDOW values, or as many as there are."""
+    sums = np.cumsum(values)
+    sums[WINDOW:] -= sums[:-WINDOW].copy()
+    return sums / np.minimum(np.arange(len(values)) + 1, WINDOW)
+
+
+def _runs_under(top: Path) -> Iterator[Path]:
+    seen: set[Path] = set()
+    for name, inside, names in os.walk(top, followlinks=True):
+        is_run, real = config.NAME in names and folder.METRICS in names, Path(name).resolve()
+        inside[:] = [] if is_run or real in seen else sorted(inside)
+        seen.add(real)
+        if is_run:
+            yield Path(name)
+
+
+def _read(path: Path) -> Record:
+    described = config.read(path, "Left out")
+    lines = (path / folder.METRICS).read_bytes().split(b"\n")[:-1]  # the last may be half written
+    rows = json.loads(b"[" + b",".join(line for line in lines if line.strip()) + b"]")
+
+    def table(having: str) -> np.ndarray:
+        found = [(r["global_step"], r["wall_time"], r[having]) for r in rows if having in r]
+        return np.array(found, float).reshape(-1, 3)
+
+    curve = table(_RETURN)
+    curve[:, 2] = trailing_means(curve[:, 2])
+    try:
+        summary = json.loads((path / folder.SUMMARY).read_bytes())
+    except FileNotFoundError:  # it is training, or was killed
+        summary = _summary_so_far(rows)
+    source = ""
+    with suppress(FileNotFoundError):
+        source = hashlib.sha256((path / described["script"]).read_bytes()).hexdigest()
+    state = "finished" if summary["finished"] else "unfinished"
+    return Record(
+        path=path,
+        config=described,
+        source=source,
+        state="failed" if (path / folder.ERROR).exists() else state,
+        steps=summary["global_step"],
+        curve=curve,
+        restarts=table("charts/restarts")[:, :2],
+        seconds=summary["seconds"],
+        speed=summary["steps_per_second"],
+    )
+
+
+def _summary_so_far(rows: list[dict[str, Any]]) -> dict[str, Any]:
+    logged, then = [row for row in rows if "charts/SPS" in row], 0.0
+    seconds: Any = Counter()
+    for row in logged:
+        span, then = row["wall_time"] - then, row["wall_time"]
+        seconds.update({name[5:]: span * row[name] for name in row if name.startswith("time/")})
+    working = then - seconds["evaluation"] - seconds["saving"]
+    return {
+        "finished": False,
+        "global_step": rows[-1]["global_step"] if rows else 0,
+        "seconds": dict(seconds),
+        "steps_per_second": logged[-1]["global_step"] / working if working > 0 else 0,
+    }

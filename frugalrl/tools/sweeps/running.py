@@ -1,0 +1,51 @@
+"""Trains a sweep's unfinished runs, and says how each ended."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from frugalrl.compute.jobs import Job
+from frugalrl.logs.terminal import say
+from frugalrl.storage import folder
+from frugalrl.tools.board import Board
+from frugalrl.tools.sweeps.checking import Planned
+
+LOG = "output.log"
+
+
+def train(
+    script: Path,
+    out: Path,
+    runs: Sequence[Planned],
+    env: Mapping[str, str],
+    run_all: Callable[..., None],
+) -> list[Job]:
+    """Returns those that failed. `run_all` takes the jobs and `watch`."""
+    steps = {run.name: run.steps for run in runs}
+    jobs = [
+        Job(run.name, [str(script), *run.flags], out / run.name / LOG, run.ram, run.gpu_memory, env)
+        for run in runs
+    ]
+
+    def share_done(job: Job) -> float:
+        return min((job.step or folder.last_step(job.log.parent)) / steps[job.name], 1)
+
+    def outcome(job: Job) -> str:
+        if job.status not in (0, -15, 143):  # with or without a save, after a SIGTERM
+            return f"FAILED: {job.cause()}"
+        return "finished" if _is_finished(job.log.parent) else f"stopped at {share_done(job):.0%}"
+
+    try:
+        with Board("runs", len(jobs), outcome, share_done) as board:
+            run_all(jobs, watch=board)
+    finally:
+        if not all(_is_finished(job.log.parent) for job in jobs):
+            say("Repeat the command to continue the runs that are not finished.")
+    return [job for job in jobs if job.status]
+
+
+def _is_finished(run_dir: Path) -> bool:
+    with suppress(OSError, ValueError):
+        return json.loads((run_dir / folder.SUMMARY).read_bytes())["finished"]
+    return False
