@@ -95,6 +95,7 @@ class Run:
         if self._args.track:
             tracking.check_wandb_login()
         self._closing.enter_context(self._stopper)
+        self._closing.enter_context(timing.on_clock(self._clock))
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
@@ -124,7 +125,7 @@ class Run:
 
     def timed(self, phase: str) -> AbstractContextManager[None]:
         """Charge the time in this block to a row of the time table."""
-        return self._clock.timed(phase)
+        return timing.timed(phase)
 
     def plan_memory(
         self, lower_update: memory.LowerUpdate, make_replay: memory.MakeReplay | None = None
@@ -385,7 +386,7 @@ class Run:
         self._collect_losses()
         film = self.dir / "videos" / f"step-{self.step}.mp4" if self._args.capture_video else None
         seed = (self._args.seed, evaluation.DURING_TRAINING, self.step)
-        with self.timed("evaluation"):
+        with self.timed("evaluation"), timing.on_clock(None):
             episodes = evaluation.play(
                 self._envs, policy, self._model, count, seed, film, self._stopper.is_told
             )

@@ -145,7 +145,7 @@ def test_clock_charges_the_innermost_phase(monkeypatch):
     ticks = iter([0, 1, 3, 7, 15, 31])
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
     clock = timing.Clock()
-    with clock.timed("evaluation"), clock.timed("saving"):
+    with timing.on_clock(clock), timing.timed("evaluation"), timing.timed("saving"):
         pass
     spent = {phase: seconds for phase, seconds in clock.seconds().items() if seconds}
     assert spent == {"other": 1 + 16, "evaluation": 2 + 8, "saving": 4}

@@ -2,5 +2,6 @@
 
 from frugalrl.envs.base import Envs, Episode, Step
 from frugalrl.envs.lookup import make_envs
+from frugalrl.envs.spec import ArraySpec, Spec
 
-__all__ = ["Envs", "Episode", "Step", "make_envs"]
+__all__ = ["ArraySpec", "Envs", "Episode", "Spec", "Step", "make_envs"]

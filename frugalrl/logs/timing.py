@@ -1,16 +1,18 @@
 """Where the training loop's wall time goes, and which flag would help."""
 
-import threading
+import functools
 import time
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import ParamSpec, TypeVar
 
 from rich import box
 from rich.table import Table
 
 from frugalrl.flags import RunArgs, flag
 
+Given = ParamSpec("Given")
 ResultT = TypeVar("ResultT")
 
 PHASES = ("environments", "acting", "replay", "transfer", "updates", "evaluation", "saving")
@@ -44,7 +46,6 @@ class Clock:
         self.started = self._last_charge = time.perf_counter()
         self._seconds = dict.fromkeys([*PHASES, "other"], 0.0)
         self._phase = "other"
-        self._thread = threading.local()
 
     def elapsed(self) -> float:
         return time.perf_counter() - self.started
@@ -54,16 +55,8 @@ class Clock:
         self.switch(self._phase)
         return {name: spent - (since or {}).get(name, 0) for name, spent in self._seconds.items()}
 
-    def timed(self, phase: str) -> AbstractContextManager[None]:
-        return _Phase(getattr(self._thread, "clock", self), phase)
-
-    def apart(self, job: Callable[[], ResultT]) -> tuple[ResultT, dict[str, float]]:
-        """In another thread, run a job on a clock of its own. Returns its result and its times."""
-        clock = self._thread.clock = Clock()
-        return job(), clock.seconds()
-
     def share_out(self, seconds: Mapping[str, float]) -> None:
-        """Charge the wait for such a job in the proportions of its times."""
+        """Charge the wait for another thread's job in the proportions of that job's times."""
         then, self._last_charge = self._last_charge, time.perf_counter()
         for phase, share in shares(seconds).items():
             self._seconds[phase] = self._seconds.get(phase, 0) + share * (self._last_charge - then)
@@ -76,17 +69,41 @@ class Clock:
         return before
 
 
-class _Phase:
-    """Several open at each step, and a generator would take three times as long."""
+_clock: ContextVar[Clock | None] = ContextVar("clock", default=None)  # each thread has its own
 
-    def __init__(self, clock: Clock, phase: str) -> None:
-        self._clock, self._phase = clock, phase
+
+@contextmanager
+def on_clock(clock: Clock | None) -> Iterator[None]:
+    """In this block and this thread, `timed` charges this clock, or none."""
+    before = _clock.set(clock)
+    try:
+        yield
+    finally:
+        _clock.reset(before)
+
+
+class timed:
+    """Charge the time in this block, or in this decorated function, to a row of the time table."""
+
+    # A class, because several open at each step and a generator would take three times as long.
+    def __init__(self, phase: str) -> None:
+        self._phase = phase
 
     def __enter__(self) -> None:
-        self._outer = self._clock.switch(self._phase)
+        self._clock = _clock.get()
+        self._outer = self._clock.switch(self._phase) if self._clock else ""
 
     def __exit__(self, *_: object) -> None:
-        self._clock.switch(self._outer)
+        if self._clock:
+            self._clock.switch(self._outer)
+
+    def __call__(self, function: Callable[Given, ResultT]) -> Callable[Given, ResultT]:
+        @functools.wraps(function)
+        def timed_function(*arguments: Given.args, **keywords: Given.kwargs) -> ResultT:
+            with timed(self._phase):
+                return function(*arguments, **keywords)
+
+        return timed_function
 
 
 def shares(seconds: Mapping[str, float]) -> dict[str, float]:

@@ -29,7 +29,7 @@ class Crew:
         def start(index: int) -> None:
             nonlocal running
             running += 1
-            future = self._threads[index].submit(self._clock.apart, jobs[index])
+            future = self._threads[index].submit(_on_own_clock, jobs[index])
             future.add_done_callback(lambda done: finished.put((index, done)))
 
         for index in range(len(jobs)):
@@ -48,3 +48,8 @@ class Crew:
         """Waits for the jobs: to exit, or to close its pool, while envpool steps would abort."""
         for thread in self._threads:
             thread.shutdown()
+
+
+def _on_own_clock(job: Callable[[], ResultT]) -> tuple[ResultT, dict[str, float]]:
+    with timing.on_clock(clock := timing.Clock()):
+        return job(), clock.seconds()
