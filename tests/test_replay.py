@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from helpers import ROOT
 
-import replay as replay_module
 from frugalrl import make_envs
+from frugalrl.storage import replay_lz4
 from replay import Replay, _SumTree
 
 
@@ -122,9 +122,9 @@ def test_any_shape_and_dtype_comes_back_bit_for_bit(shape, dtype):
 @pytest.mark.parametrize("has_c_function", [True, False])
 @pytest.mark.parametrize("size", [1, 2, 22, 23, 24, 86, 278, 7056, 65_535])  # lz4's edges
 def test_blocks_that_are_decompressed_together_come_back_exact(size, has_c_function, monkeypatch):
-    monkeypatch.setattr(replay_module, "_GROUP_BYTES", 200 * size)  # a few samples a group
+    monkeypatch.setattr(replay_lz4, "GROUP_BYTES", 200 * size)  # a few samples a group
     if not has_c_function:
-        monkeypatch.setattr(replay_module._Unpacker, "decompress", None)
+        monkeypatch.setattr(replay_lz4, "_decompress", None)
     frames = np.random.default_rng(size).integers(256, size=(66, size), dtype="u1")
     frames[24:36], frames[36:48] = 0, frames[36]  # between noise; the last block is being filled
     stacks = frames[np.arange(65)[:, None] + np.arange(2)]
@@ -141,7 +141,8 @@ def test_blocks_that_are_decompressed_together_come_back_exact(size, has_c_funct
 
 def test_a_damaged_block_is_an_error_and_never_a_batch():
     replay = numbered(50, compress=True)
-    replay._frames.held[:] = [block[:-3] for block in replay._frames.held]
+    blocks = replay._frames[()].blocks
+    blocks[:] = [block[:-3] for block in blocks]
     with pytest.raises(lz4.block.LZ4BlockError):
         replay.sample(64)
 

@@ -9,6 +9,7 @@ import pytest
 from helpers import contents
 
 import replay as replay_module
+from frugalrl.storage import replay_lz4, replay_saving, replay_spilling
 from replay import Replay
 
 
@@ -85,7 +86,7 @@ def test_damage_and_other_replays_are_refused_before_any_change():
 def test_a_newer_format_is_refused(monkeypatch):
     replay = Replay(10, ())
     with monkeypatch.context() as patch:
-        patch.setattr(replay_module, "_FORMAT_VERSION", 2)
+        patch.setattr(replay_saving, "FORMAT_VERSION", 2)
         replay.save("replay.npz")
     with pytest.raises(ValueError, match="newer"):
         replay.load("replay.npz")
@@ -102,8 +103,8 @@ def test_streams_that_have_left_hold_nothing_once_overwritten():
 
 @pytest.mark.parametrize("compress", [True, False])
 def test_frames_leave_the_memory_and_overwritten_ones_leave_the_disk(compress, monkeypatch):
-    monkeypatch.setattr(replay_module, "_FILE_BYTES", 2**21)
-    monkeypatch.setattr(replay_module, "_RESIDENT_BYTES", 2**23)
+    monkeypatch.setattr(replay_spilling, "FILE_BYTES", 2**21)
+    monkeypatch.setattr(replay_spilling, "RESIDENT_BYTES", 2**23)
     shape, capacity = (300, 400), 1000  # 120 MB
     replay = Replay(capacity, shape, np.uint8, compress=compress, seed=0)
     replay.keep_in("files")
@@ -120,9 +121,9 @@ def test_frames_leave_the_memory_and_overwritten_ones_leave_the_disk(compress, m
 
 
 def test_a_file_outlives_a_slow_read_on_another_thread(monkeypatch):
-    monkeypatch.setattr(replay_module, "_FILE_BYTES", 1)
+    monkeypatch.setattr(replay_spilling, "FILE_BYTES", 1)
     monkeypatch.setattr(replay_module, "_THREADS", 3)
-    shape, may_go_on, unpack = (8, 8), threading.Event(), replay_module._Unpacker.unpack
+    shape, may_go_on, unpack = (8, 8), threading.Event(), replay_lz4.Unpacker.unpack
     replay = Replay(24, shape, np.uint8, seed=0)
     replay.keep_in("files")
     fill(replay, range(24), shape)
@@ -135,7 +136,7 @@ def test_a_file_outlives_a_slow_read_on_another_thread(monkeypatch):
             may_go_on.wait(60)
             return unpack(*given)
 
-        patch.setattr(replay_module._Unpacker, "unpack", slowly)
+        patch.setattr(replay_lz4.Unpacker, "unpack", slowly)
         slow = replay.prefetch(64)
         assert held_up.wait(60)
     replay.prefetch(1).result(timeout=60)  # overtakes it

@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import replay
+from frugalrl.storage import replay_spilling
 from replay import Replay
 
 GAMMA = 0.5
@@ -142,8 +143,8 @@ def test_saves_and_restarts_agree_with_a_list(
     capacity, stack, length, compress, alpha, calls, random, in_blocks
 ):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(replay, "_FILE_BYTES", 100)
-        patch.setattr(replay, "_RESIDENT_BYTES", 300)
+        patch.setattr(replay_spilling, "FILE_BYTES", 100)
+        patch.setattr(replay_spilling, "RESIDENT_BYTES", 300)
         patch.setattr(replay, "_SMALL_FRAME", 0 if in_blocks else 100)
         world, path = World(capacity, stack, compress=compress, alpha=alpha), Path(folder, "save")
         world.replay.keep_in(path.parent / "files")
@@ -171,7 +172,7 @@ def test_chunks_from_several_sources_agree_with_a_list(
     capacity, stack, length, compress, alpha, rows, sources, random, in_blocks
 ):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(replay, "_FILE_BYTES", 100)
+        patch.setattr(replay_spilling, "FILE_BYTES", 100)
         patch.setattr(replay, "_SMALL_FRAME", 0 if in_blocks else 100)
         world, path = World(capacity, stack, compress=compress, alpha=alpha), Path(folder, "save")
         world.replay.keep_in(path.parent / "files")
