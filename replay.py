@@ -40,7 +40,6 @@ _THREADS = min(4, os.cpu_count() or 1)  # that decompress
 _SMALL_FRAME = 2048  # plain frames below this stay in one array, where NumPy gathers them quickly
 _LZ4_REACH = 65_535  # lz4 looks no further back, so larger frames gain nothing from neighbours
 _ALIGNMENT = 64  # JAX on a CPU takes an array that starts at a multiple of this without a copy
-_STEP_FIELDS = ("obs", "actions", "rewards", "next_obs", "terminated", "truncated")
 
 
 class Batch(NamedTuple):
@@ -68,6 +67,8 @@ class Sequences(NamedTuple):
 
 
 Pieces = Sequences
+_STEP_FIELDS = {"obs", "actions", "rewards", "next_obs", "terminated", "truncated", "episodes"}
+_TAKEN_NAMES = {*_STEP_FIELDS, *Batch._fields, *Sequences._fields, "streams", "add_to", "self"}
 
 
 class Replay:
@@ -98,7 +99,8 @@ class Replay:
         updates_per_call: int = 1,
         sequences: bool = False,
     ) -> None:
-        self._arguments = {name: value for name, value in locals().items() if name != "self"}
+        self._arguments: dict[str, Any] = dict(locals())  # for `alike` and `packer`
+        del self._arguments["self"]
         if not (1 <= capacity < 2**31 and capacity == int(capacity)):
             raise ValueError(f"capacity must be a whole number from 1 to 2**31 - 1, not {capacity}")
         if not 0 <= alpha <= 1:
@@ -118,9 +120,8 @@ class Replay:
             "rewards": np.zeros(0, np.float32),
             "terminated": np.zeros(0, bool),
         }
-        taken = {*_STEP_FIELDS, *Batch._fields, *Sequences._fields, "episodes", "streams", "self"}
         for name, spec in self.column_specs.items():
-            if name in taken:
+            if name in _TAKEN_NAMES:
                 raise ValueError(f"a column cannot be called {name!r}, as that name is taken")
             self._columns[name] = np.zeros((0, *spec.shape), spec.dtype)
         self._batch_type = _with_columns(Batch, *self.column_specs)
@@ -157,7 +158,7 @@ class Replay:
                 steps.add_to(self)
             else:
                 fields = steps._asdict()
-                self._check_columns(fields.keys() - {*_STEP_FIELDS, "episodes"})
+                self._check_columns(fields.keys() - _STEP_FIELDS)
                 fields.pop("episodes", None)
                 self.add(**fields)
 
@@ -177,31 +178,27 @@ class Replay:
         At an episode's end, `next_obs` is its true last observation. A row whose `obs` is not its
         stream's previous `next_obs` starts a new episode, as if the old one had been truncated.
         """
-        count = np.size(rewards)
+        rewards = np.asarray(rewards, np.float32)
+        count = rewards.size
         self._check_columns(columns.keys())
         rows = {
-            "rewards": _checked("rewards", rewards, (count,)).astype(np.float32),
-            "terminated": _checked("terminated", terminated, (count,)).astype(bool),
+            "rewards": _checked("rewards", rewards, (count,)),
+            "terminated": _checked("terminated", terminated, (count,), bool),
         }
         for name, values in {"actions": actions, **columns}.items():
             column = self._columns[name]
             values = _checked(name, values, (count, *column.shape[1:]))
-            rows[name] = values.astype(column.dtype, casting="same_kind")
-        ended = rows["terminated"] | _checked("truncated", truncated, (count,)).astype(bool)
-        stacks = self._as_stacks("obs", obs, count)
-        next_stacks = self._as_stacks("next_obs", next_obs, count)
-        for old, new in zip(stacks, next_stacks, strict=True):
-            if old.shape[1] > 1 and not np.array_equal(old[:, 1:], new[:, :-1]):
-                raise ValueError("next_obs must be obs without its first frame, then one new frame")
+            rows[name] = values.astype(column.dtype, casting="same_kind", copy=False)
+        truncated = _checked("truncated", truncated, (count,), bool)
+        stacks = self._as_stacks(obs, next_obs, count)
         streams = range(count) if streams is None else streams
         if len(streams) != count:
             raise ValueError(f"{len(streams)} streams were named for {count} transitions")
 
         self._prepare_to_add()
-        addresses, gaps = [], set()
-        for frames, old, new in zip(self._frames.values(), stacks, next_stacks, strict=True):
-            new_addresses, rows_after_a_gap = frames.add(streams, old, new)
-            addresses.append(new_addresses)
+        addresses, gaps = {}, set()
+        for frames, (old, new) in stacks.items():
+            addresses[frames], rows_after_a_gap = frames.add(streams, old, new)
             gaps.update(rows_after_a_gap)
         for row, stream in enumerate(streams):
             index = self._added + row
@@ -209,10 +206,12 @@ class Replay:
             if not previous_ended and row not in gaps and previous >= index - self.capacity:
                 self._successors[previous % self.capacity] = index % self.capacity
             self._successors[index % self.capacity] = _NONE
-            self._streams[stream] = index, ended[row]
+            self._streams[stream] = index, rows["terminated"][row] or truncated[row]
         self._append_rows(rows, addresses)
 
     def _check_columns(self, names: Any) -> None:
+        if names == self.column_specs.keys():
+            return
         for name in names - self.column_specs.keys():
             advice = f"declare it with Replay(..., columns={{{name!r}: ArraySpec(shape, dtype)}})"
             raise ValueError(f"{name!r} is not a column of the replay: {advice}")
@@ -220,16 +219,20 @@ class Replay:
             advice = f"give it with step.with_columns({name}=...) or add(..., {name}=...)"
             raise ValueError(f"the replay's column {name!r} is missing: {advice}")
 
-    def _as_stacks(self, name: str, obs: Any, count: int) -> list[np.ndarray]:
-        """Each array of the observations as bytes, [count, stack, frame_bytes]."""
-        arrays = _leaves(obs)
-        if arrays.keys() != self._frames.keys():
-            raise ValueError(f"{name} has keys {[*arrays]}, but {[*self._frames]} were expected")
-        stacks = []
+    def _as_stacks(self, obs: Any, next_obs: Any, count: int) -> dict["_Frames", Any]:
+        """For each array of the observation, obs and next_obs as [count, stack, frame_bytes]."""
+        obs, next_obs = _leaves(obs), _leaves(next_obs)
+        if not obs.keys() == next_obs.keys() == self._frames.keys():
+            found = f"obs has keys {[*obs]} and next_obs {[*next_obs]}"
+            raise ValueError(f"{found}, but {[*self._frames]} were expected")
+        stacks = {}
         for path, frames in self._frames.items():
-            array = _checked(f"{name}{[*path] or ''}", arrays[path], (count, *frames.shape))
-            array = array.astype(frames.dtype, order="C", casting="same_kind", copy=False)
-            stacks.append(array.view(np.uint8).reshape(count, frames.stack, frames.frame_bytes))
+            keys = str(list(path)) if path else ""
+            old = frames.as_stacks("obs" + keys, obs[path], count)
+            new = frames.as_stacks("next_obs" + keys, next_obs[path], count)
+            if frames.stack > 1 and not np.array_equal(old[:, 1:], new[:, :-1]):
+                raise ValueError("next_obs must be obs without its first frame, then one new frame")
+            stacks[frames] = old, new
         return stacks
 
     def _prepare_to_add(self) -> None:
@@ -245,16 +248,19 @@ class Replay:
         self._successors = np.zeros(self.capacity, np.int32)
         self._tree = _SumTree(self.capacity if self.alpha else 0)
 
-    def _append_rows(self, rows: dict[str, np.ndarray], addresses: Sequence[Any]) -> None:
+    def _append_rows(self, rows: dict[str, np.ndarray], addresses: dict["_Frames", Any]) -> None:
         """Write transitions whose frames are stored, and free what only the oldest ones needed."""
-        slots = np.arange(self._added, self._added + len(rows["rewards"])) % self.capacity
-        overwritten = slots[slots < len(self)]
-        self._added += len(slots)
+        first, count = self._added, len(rows["rewards"])
+        start = first % self.capacity
+        slots: Any = slice(start, start + count)  # quicker than an array, but it cannot wrap
+        if slots.stop > self.capacity:
+            slots = np.arange(first, first + count) % self.capacity
+        self._added += count
         for name, column in self._columns.items():
             column[slots] = rows[name]
-        for frames, new_addresses in zip(self._frames.values(), addresses, strict=True):
-            if len(overwritten):  # later transitions need nothing older than this one's next_obs
-                frames.drop_before(frames.history(frames.addresses[overwritten], frames.stack))
+        for frames, new_addresses in addresses.items():
+            if first >= self.capacity:  # no transition needs frames before an overwritten next_obs
+                frames.drop_before(frames.history(frames.addresses[slots], frames.stack))
             frames.addresses[slots] = new_addresses
         oldest = self._added - self.capacity
         while oldest > 0 and next(iter(self._streams.values()))[0] < oldest:
@@ -262,6 +268,7 @@ class Replay:
             for frames in self._frames.values():
                 frames.drop_stream(stream)
         if self.alpha:
+            slots = np.arange(first, first + count) % self.capacity
             self._tree.set(slots, self._max_priority**self.alpha)
         if self._folder:
             self._folder.spill(self)
@@ -396,7 +403,7 @@ class Replay:
         if not self.alpha:
             raise ValueError("this replay is uniform: give it an alpha above 0 to use priorities")
         indices = np.asarray(indices)
-        priorities = _checked("priorities", priorities, indices.shape).astype(np.float64)
+        priorities = _checked("priorities", priorities, indices.shape, np.float64)
         if not (np.isfinite(priorities) & (priorities >= 0)).all():
             raise ValueError("priorities must be finite and not negative")
         if ((indices < 0) | (indices >= self._added)).any():
@@ -446,7 +453,8 @@ class Replay:
 
     def alike(self, capacity: int) -> "Replay":
         """An empty replay with the same settings and another capacity."""
-        return Replay(**self._arguments | {"capacity": capacity})
+        arguments: dict[str, Any] = {**self._arguments, "capacity": capacity}
+        return Replay(**arguments)
 
     def example_batch(self) -> Any:
         """The shapes and types of what `batches` yields."""
@@ -624,6 +632,11 @@ class _Frames:
         first = self.history(self.addresses[slots[:, :1]], self.stack + 1)[..., :-1]
         later = self.history(self.addresses[slots], self.stack)
         return self.reader(np.concatenate([first, later], axis=1)[None])
+
+    def as_stacks(self, name: str, obs: ArrayLike, count: int) -> np.ndarray:
+        obs = _checked(name, obs, (count, *self.shape))
+        obs = obs.astype(self.dtype, order="C", casting="same_kind", copy=False)
+        return obs.view(np.uint8).reshape(count, self.stack, self.frame_bytes)
 
     def as_obs(self, stacks: np.ndarray) -> np.ndarray:
         return stacks.view(self.dtype).reshape(*stacks.shape[:-2], *self.shape)
@@ -807,8 +820,8 @@ def _with_columns(base: Any, *names: str) -> Any:
     return namedtuple(base.__name__, (*base._fields, *names)) if names else base
 
 
-def _checked(name: str, values: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
-    values = np.asarray(values)
+def _checked(name: str, values: ArrayLike, shape: tuple[int, ...], dtype: Any = None) -> np.ndarray:
+    values = np.asarray(values, dtype)
     if values.shape != shape:
         raise ValueError(f"{name} has shape {values.shape}, but {shape} was expected")
     return values

@@ -38,9 +38,11 @@ def pack(
     for step in steps:
         is_named = hasattr(step, "_fields") and hasattr(step, "next_obs")
         if len(small) == 0:
-            obs, rewards = (step.obs, step.rewards) if is_named else (step[0], step[2])
-            first_stacks = small._as_stacks("obs", obs, len(rewards))
-            first_checksums = [[_checksum(stack) for stack in stacks] for stacks in first_stacks]
+            obs, rewards, next_obs = (
+                (step.obs, step.rewards, step.next_obs) if is_named else (step[0], step[2], step[3])
+            )
+            stacks = small._as_stacks(obs, next_obs, len(rewards)).values()
+            first_checksums = [[_checksum(stack) for stack in first] for first, _ in stacks]
         if is_named:
             small.add_steps(step)
         else:
@@ -65,10 +67,9 @@ def add_chunk(replay: Any, chunk: Chunk, source: Hashable) -> None:
 
     replay._prepare_to_add()
     streams = [(Chunk, source, row) for row in range(len(chunk.ends))]
-    addresses, gaps = [], set()
+    addresses, gaps = {}, set()
     for frames, given in zip(replay._frames.values(), chunk.frames, strict=True):
-        new_addresses, rows_after_a_gap = _adopt(frames, given, streams)
-        addresses.append(new_addresses)
+        addresses[frames], rows_after_a_gap = _adopt(frames, given, streams)
         gaps.update(rows_after_a_gap)
     slots = np.arange(replay._added, replay._added + count) % replay.capacity
     for row, (last_row, ended) in enumerate(chunk.ends):
