@@ -9,7 +9,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from frugalrl.cli import main as cli
+from frugalrl.cli.exits import exit_statuses
 from frugalrl.storage import files
 from frugalrl.tools import reports
 from frugalrl.tools.options import at_least
@@ -29,5 +29,5 @@ def report(argv: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    with cli.exit_statuses():
+    with exit_statuses():
         sys.exit(report(sys.argv[1:]))

@@ -14,7 +14,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from frugalrl import UsageError, flags
-from frugalrl.cli import main as cli
+from frugalrl.cli.exits import exit_statuses
 from frugalrl.cluster import connecting, shipping
 from frugalrl.compute import jobs
 from frugalrl.logs.terminal import say
@@ -121,5 +121,5 @@ def sweep(argv: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    with cli.exit_statuses():
+    with exit_statuses():
         sys.exit(sweep(sys.argv[1:]))

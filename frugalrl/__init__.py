@@ -10,15 +10,18 @@ from frugalrl.compute import xla_flags
 
 if TYPE_CHECKING:
     from frugalrl.cli.main import main
-    from frugalrl.compat import Run
-    from frugalrl.compute.jax_settings import call_once
-    from frugalrl.envs import Envs, Step, make_envs
+    from frugalrl.compat import Run, call_once, evaluate_saved
+    from frugalrl.compute.updates import jit_update
+    from frugalrl.envs import ArraySpec, Envs, Spec, Step, make_envs
     from frugalrl.errors import UsageError
     from frugalrl.flags import (
         ActorArgs,
+        AlgorithmArgs,
         Count,
+        Formerly,
         Fraction,
         NonNegative,
+        OffPolicyArgs,
         Positive,
         Range,
         RunArgs,
@@ -26,17 +29,25 @@ if TYPE_CHECKING:
         divisors,
         require_divisor,
     )
-    from frugalrl.run.evaluation import evaluate_saved
+    from frugalrl.logs.timing import timed
+    from frugalrl.run.algorithm import Algorithm, Workers
+    from frugalrl.run.training import TrainingRun, open_run
+    from frugalrl.storage.rollout import Rollout
 
 _NAMES = {
     "cli.main": "main",
-    "compat": "Run",
-    "compute.jax_settings": "call_once",
-    "run.evaluation": "evaluate_saved",
-    "envs": "Envs Step make_envs",
+    "compat": "Run call_once evaluate_saved",
+    "compute.updates": "jit_update",
+    "envs": "ArraySpec Envs Spec Step make_envs",
     "errors": "UsageError",
-    "flags": "ActorArgs Count Fraction NonNegative Positive Range RunArgs "
-    "Whole divisors require_divisor",
+    "flags": (
+        "ActorArgs AlgorithmArgs OffPolicyArgs RunArgs Formerly Range "
+        "Count Fraction NonNegative Positive Whole divisors require_divisor"
+    ),
+    "logs.timing": "timed",
+    "run.algorithm": "Algorithm Workers",
+    "run.training": "TrainingRun open_run",
+    "storage.rollout": "Rollout",
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
 __all__ = list(_MODULES)

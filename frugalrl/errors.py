@@ -25,6 +25,11 @@ def explanation(error: BaseException) -> str | None:
     return vars(error).get("frugalrl_explanation")
 
 
+def is_good_exit(error: BaseException | None) -> bool:
+    """Whether it is a script's own `sys.exit()`."""
+    return isinstance(error, SystemExit) and not error.code
+
+
 def not_finite(message: str) -> FloatingPointError:
     return explain(FloatingPointError(message), message)
 

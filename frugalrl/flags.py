@@ -19,6 +19,13 @@ class Range:
     wording: str
 
 
+@dataclass(frozen=True)
+class Formerly:
+    """In `Annotated[float, Formerly(0.0)]`, the value for runs from before the flag existed."""
+
+    value: Any
+
+
 Count = Annotated[int, Range(1, math.inf, "1 or more")]
 Whole = Annotated[int, Range(0, math.inf, "0 or more")]
 Positive = Annotated[float, Range(math.ulp(0), math.inf, "a finite number above 0")]
@@ -28,7 +35,7 @@ Fraction = Annotated[float, Range(0, 1, "from 0 to 1")]
 
 @dataclass(frozen=True, kw_only=True)
 class RunArgs:
-    """Scripts extend this. It is frozen, so that it can be a static argument of `jax.jit`."""
+    """The flags of every run. It is frozen, so that it can be a static argument of `jax.jit`."""
 
     env_id: str
     """the environment: an Atari id, a Gymnasium id, or module:id for your own"""
@@ -78,7 +85,7 @@ class RunArgs:
     def __post_init__(self) -> None:
         for name, hint in get_type_hints(type(self), include_extras=True).items():
             value = getattr(self, name)
-            for allowed in _ranges(hint):
+            for allowed in _notes(hint, Range):
                 for number in value if isinstance(value, tuple) else [value]:
                     if number is None:
                         continue
@@ -88,7 +95,7 @@ class RunArgs:
 
 @dataclass(frozen=True, kw_only=True)
 class ActorArgs(RunArgs):
-    """Scripts that call `run.actors` extend this. A run may resume with other values of these."""
+    """The flags of Ray actors. A run may resume with other values of these."""
 
     num_actors: Annotated[int, Range(0, 10_000, "from 0 to 10,000")] = 0
     """Ray actors that collect, each with num-envs environments; 0 to collect in this process"""
@@ -114,6 +121,22 @@ class ActorArgs(RunArgs):
         check_share("actor_cpus", self.actor_cpus)
 
 
+@dataclass(frozen=True, kw_only=True)
+class AlgorithmArgs(RunArgs):
+    """Scripts that call `open_run` extend this."""
+
+    num_envs: Count = 1
+    """environments that step together"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OffPolicyArgs(ActorArgs, AlgorithmArgs):
+    """The same for scripts with a replay, which can also collect on Ray."""
+
+    updates_per_call: Count = 1
+    """updates that wait for each other, to run in one jitted call"""
+
+
 def check_share(name: str, amount: float) -> None:
     """Of CPUs or GPUs, as Ray counts them."""
     if amount % 1 and not 1e-4 <= amount < 1:
@@ -121,8 +144,12 @@ def check_share(name: str, amount: float) -> None:
 
 
 ArgsT = TypeVar("ArgsT", bound=RunArgs)
+NoteT = TypeVar("NoteT")
 
 _LEARNING = {"env_id", "total_timesteps", "seed", "max_episode_steps"}
+# These say what one command does, and where. A continued run keeps all its other flags.
+PER_COMMAND = {"run_dir", "resume_from", "dry_run", "evaluate", "max_seconds", "profile"}
+PER_COMMAND |= {"num_actors", "ray_address"}
 
 
 def flag(name: str) -> str:
@@ -134,6 +161,20 @@ def learning_settings(args: RunArgs) -> dict[str, Any]:
     shared = dataclasses.fields(ActorArgs if isinstance(args, ActorArgs) else RunArgs)
     bookkeeping = {field.name for field in shared} - _LEARNING
     return {name: value for name, value in vars(args).items() if name not in bookkeeping}
+
+
+def former_values(args_type: type[RunArgs]) -> dict[str, Any]:
+    """For each flag, the value that a run which never knew it has in effect."""
+    values = {field.name: field.default for field in dataclasses.fields(args_type)}
+    for name, hint in get_type_hints(args_type, include_extras=True).items():
+        for note in _notes(hint, Formerly):
+            values[name] = note.value
+    return {name: value for name, value in values.items() if value is not dataclasses.MISSING}
+
+
+def highest_value(args: RunArgs, name: str) -> float:
+    hint = get_type_hints(type(args), include_extras=True)[name]
+    return min((allowed.high for allowed in _notes(hint, Range)), default=math.inf)
 
 
 def divisors(number: int) -> list[int]:
@@ -175,8 +216,9 @@ def whole_number(text: str) -> int:
     raise ValueError(f"{text!r} is not a whole number below 2**63")
 
 
-def _ranges(hint: Any) -> Iterator[Range]:
-    if isinstance(hint, Range):
+def _notes(hint: Any, kind: type[NoteT]) -> Iterator[NoteT]:
+    """The annotations of this kind, wherever they stand in a type."""
+    if isinstance(hint, kind):
         yield hint
     for part in get_args(hint):
-        yield from _ranges(part)
+        yield from _notes(part, kind)

@@ -1,76 +1,66 @@
-"""From a command line to a script's `train` or `evaluate`, and on to an exit status."""
+"""From a command line to training, an evaluation or a memory plan."""
 
-import dataclasses
 import gc
 import os
-import signal
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from frugalrl import flags
-from frugalrl.cli import parsing
+from frugalrl.cli import settings
+from frugalrl.cli.exits import exit_statuses
 from frugalrl.compute import jax_settings
-from frugalrl.errors import UsageError, explanation
 from frugalrl.flags import ArgsT
-from frugalrl.storage import config, folder
-from frugalrl.tools.sweeps import checking
+from frugalrl.logs.terminal import say
+from frugalrl.run import evaluation
+from frugalrl.run.algorithm import Algorithm, build_envs, jitted_init
+from frugalrl.run.training import open_run
 
-Presets = Mapping[str, Mapping[str, Any]]
+_SWEEP_REQUEST = "FRUGALRL_CHECK_SWEEP"  # a sweep sets it, to have the script check its runs
 
 
 def main(
     args_type: type[ArgsT],
-    presets: Presets,
+    presets: settings.Presets,
     train: Callable[[ArgsT], object],
-    evaluate: Callable[[ArgsT], object],
+    evaluate: Callable[[ArgsT], object] | None = None,
+    *,
+    algorithm: Algorithm | None = None,
 ) -> None:
+    """Give the `algorithm`. Scripts of the first release give their `evaluate` in its place."""
+    plan = train  # such a script's `Run` ends a dry run by itself
+    if algorithm:
+        plan = partial(plan_only, algorithm)
+        evaluate = evaluate or partial(evaluate_only, algorithm)
+        if not algorithm.acts_ahead:
+            jax_settings.compute_in_calling_thread()
+    if evaluate is None:
+        raise TypeError("frugalrl.main needs the script's algorithm")
+
     with exit_statuses():
-        if checking.VARIABLE in os.environ:
-            checking.answer(partial(read_args, args_type, presets), train)
+        if _SWEEP_REQUEST in os.environ:
+            from frugalrl.tools.sweeps import checking
+
+            read_args = partial(settings.read_args, args_type, presets)
+            checking.answer(os.environ[_SWEEP_REQUEST], read_args, plan)
             return
-        args = read_args(args_type, presets, sys.argv[1:])
+        args = settings.read_args(args_type, presets, sys.argv[1:])
         jax_settings.keep_compilations()
         gc.freeze()  # or each full collection would search all that the imports made
-        (train if args.evaluate is None else evaluate)(args)
+        if args.evaluate is not None:
+            evaluate(args)
+            return
+        if remark := settings.remark_on_earlier_runs(args, presets, sys.argv[1:]):
+            say(remark)
+        (plan if args.dry_run else train)(args)
 
 
-@contextmanager
-def exit_statuses() -> Iterator[None]:
-    """End the program with a message, in place of a traceback, where the cause is known."""
-    try:
-        yield
-    except UsageError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
-    except Exception as error:
-        if explanation(error) is None:
-            raise
-        notes = getattr(error, "__notes__", [])
-        print(f"error: {explanation(error)}", *notes, sep="\n", file=sys.stderr)
-        sys.exit(1)
+def plan_only(algorithm: Algorithm, args: Any) -> None:
+    with open_run(args, algorithm):  # which prints the plan of a dry run
+        pass
 
 
-def read_args(args_type: type[ArgsT], presets: Presets, argv: list[str]) -> ArgsT:
-    """Flags override the settings of the run under `--evaluate`, or else those of the preset."""
-    preset, evaluated = parsing.peek(argv, "preset"), parsing.peek(argv, "evaluate")
-    if preset is not None and preset not in presets:
-        known = ", ".join(presets) or "(this script has no presets)"
-        raise UsageError(f"--preset {preset} is not one of: {known}")
-    if evaluated is None:
-        return parsing.parse(args_type, presets[preset] if preset else {}, argv)
-
-    if preset is not None:
-        raise UsageError("--preset does not go with --evaluate, which uses the run's own settings")
-    run_dir, _ = folder.locate_model(evaluated)
-    settings = config.learning_settings(config.read(run_dir, "--evaluate"))
-    if foreign := settings.keys() - {field.name for field in dataclasses.fields(args_type)}:
-        raise UsageError(
-            f"--evaluate {evaluated}: that run has {flags.flag(min(foreign))}, which this script "
-            "lacks. Use the copy of the script in the run's folder."
-        )
-    return parsing.parse(args_type, settings, argv)
+def evaluate_only(algorithm: Algorithm, args: Any) -> None:
+    with build_envs(algorithm.make_envs, args, 1, args.seed) as envs:
+        untrained = jitted_init(algorithm.init_state, args, envs.describe())().model
+        evaluation.evaluate_saved(args, envs, partial(algorithm.policy, args), untrained)

@@ -14,8 +14,16 @@ from frugalrl.flags import ArgsT, flag, whole_number
 def peek(argv: Sequence[str], name: str) -> str | None:
     """The value of one flag that decides the defaults of the others."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument(flag(name), nargs="?")  # a missing value is for `parse` to report
+    spellings = dict.fromkeys([flag(name), f"--{name}"])
+    parser.add_argument(*spellings, nargs="?")  # a missing value is for `parse` to report
     return getattr(parser.parse_known_args(argv)[0], name)
+
+
+def named_flags(argv: Sequence[str]) -> set[str]:
+    """The fields that these words set."""
+    words = [word.partition("=")[0] for word in argv if word.startswith("--")]
+    names = {word.removeprefix("--").replace("-", "_") for word in words}
+    return names | {name.removeprefix("no_") for name in names}
 
 
 def parse(args_type: type[ArgsT], defaults: Mapping[str, Any], argv: Sequence[str]) -> ArgsT:

@@ -4,8 +4,7 @@ import dataclasses
 import io
 import pickle
 import time
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -15,12 +14,15 @@ from frugalrl.cluster.connecting import ray_module
 from frugalrl.envs import Episode
 from frugalrl.errors import UsageError, explanation
 from frugalrl.flags import ActorArgs
-from frugalrl.run.collecting import MakeActor
+
+# From args, the actor's rank and a model. What it makes has `play(model, step)`, which returns a
+# step of the environments, its number of rows, and the games that ended.
+MakePlayer = Callable[[Any, float, Any], Any]
 
 
 class Setup(NamedTuple):
     args: ActorArgs
-    make_actor: MakeActor
+    make_player: MakePlayer
     pack: Any
     model: Any
     num_envs: int
@@ -57,14 +59,6 @@ def serialized(setup: Setup) -> bytes:
     return content.getvalue()
 
 
-@dataclasses.dataclass(frozen=True)
-class _RunStandIn:
-    actor_rank: float
-
-    def timed(self, phase: str) -> AbstractContextManager[None]:
-        return nullcontext()
-
-
 class Collector:
     def __init__(
         self, script: str | None, setup: bytes, rank: float, seed: int, cpus: float
@@ -76,7 +70,7 @@ class Collector:
         self._given = script, setup, rank, seed
         self._rested_since: float | None = None
         self._model: Any = None
-        self._actor: Any = None
+        self._player: Any = None
 
     def where(self) -> str:
         return ray_module().util.get_node_ip_address()
@@ -103,9 +97,9 @@ class Collector:
 
         def steps() -> Iterator[Any]:
             for number in range(length):
-                new = self._actor.collect(self._model, step + number * rows)
-                episodes.extend((number, episode) for episode in new.episodes)
-                yield new[:6]
+                new, _, ended = self._player.play(self._model, step + number * rows)
+                episodes.extend((number, episode) for episode in ended)
+                yield new
 
         chunk = self._setup.pack(steps(), length * rows)
         idle, self._rested_since = started - (self._rested_since or started), time.monotonic()
@@ -121,4 +115,4 @@ class Collector:
         self._setup: Setup = Unpickler(io.BytesIO(setup)).load()
         self._model = jax.device_put(self._setup.model)
         args = dataclasses.replace(self._setup.args, seed=seed)
-        self._actor = self._setup.make_actor(args, _RunStandIn(rank), self._model)
+        self._player = self._setup.make_player(args, rank, self._model)

@@ -10,7 +10,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -21,22 +21,42 @@ from frugalrl.envs.base import hashed_seeds
 from frugalrl.errors import UsageError, explain, warn
 from frugalrl.flags import ActorArgs
 from frugalrl.logs.terminal import say
-from frugalrl.run.collecting import MakeActor, Round
+from frugalrl.logs.timing import timed
 from frugalrl.storage import config
+from frugalrl.storage.progress import Progress
 
 _POLL_SECONDS = 0.1
 _START_SECONDS = 120  # on top of --actor-timeout, for imports, environments and compilation
 _MOST_FALSE_STARTS = 5
 
 
-def connected(args: Any, num_envs: int) -> AbstractContextManager[None]:
+def connected(args: Any, num_envs: int, capacity: float) -> AbstractContextManager[None]:
     """The connection that a `Fleet` needs."""
     rows = args.chunk_steps * num_envs
-    if rows > vars(args).get("buffer_size", rows):
+    if rows > capacity:
         raise UsageError(f"--chunk-steps times --num-envs is {rows}, more than --buffer-size")
     connecting.check_local_cpus(args.ray_address, args.num_actors, args.actor_cpus)
     code = shipping.own_code(config.script_of(args)) | shipping.named_files(args.ray_files)
     return connecting.connected(args.ray_address, args.ray_timeout, code)
+
+
+@dataclass
+class Arrivals:
+    """What a round brings from the actors. A chunk comes whole, in the first of its rounds."""
+
+    steps: int = 0
+    episodes: list[Episode] = field(default_factory=list)
+    unpaid_steps: int = 0  # those of `steps` that earn no updates
+    chunks: list[tuple[Any, int]] = field(default_factory=list)  # each with its source
+
+    def add_to(self, replay: Any) -> None:
+        for chunk, source in self.chunks:
+            replay.add_chunk(chunk, source)
+
+    def __getattr__(self, name: str) -> Any:
+        message = f"steps from Ray's actors arrive compressed, and have no `{name}`. "
+        message += "Read or change them in `collect`, or once they are sampled."
+        raise explain(AttributeError(message), message)
 
 
 @dataclass(eq=False)
@@ -55,12 +75,18 @@ class _Member:
 
 class Fleet:
     def __init__(
-        self, args: Any, run: Any, num_envs: int, make_actor: MakeActor, replay: Any, model: Any
+        self,
+        args: Any,
+        progress: Progress,
+        num_envs: int,
+        make_player: acting.MakePlayer,
+        pack: Any,
+        model: Any,
     ) -> None:
         self._args: ActorArgs = args
-        self._ray, self._run = connecting.ray_module(), run
-        self._replay, self._num_envs = replay, num_envs
-        setup = acting.Setup(args, make_actor, replay.packer(), model, num_envs)
+        self._ray, self._progress = connecting.ray_module(), progress
+        self._num_envs = num_envs
+        setup = acting.Setup(args, make_player, pack, model, num_envs)
         self._setup = self._ray.put(acting.serialized(setup))
         self._collector = self._ray.remote(acting.Collector).options(
             num_cpus=args.actor_cpus, scheduling_strategy="SPREAD"
@@ -79,30 +105,33 @@ class Fleet:
 
     def wait(self, is_told_to_stop: Callable[[], bool]) -> bool:
         """Until `collect` has a round to give. False if the run is to stop first."""
-        with self._run.timed("actors"):
+        with timed("actors"):
             while self._placing_ends or not (self._arrived or self._rounds_in > self._rounds_out):
                 if is_told_to_stop():
                     return False
                 self._listen(_POLL_SECONDS)
         return True
 
-    def collect(self, model: Any) -> Round:
-        self.wait(lambda: False)
-        args, rounds = self._args, 1
+    def collect(self, model: Any, is_told_to_stop: Callable[[], bool] = lambda: False) -> Arrivals:
+        if not self.wait(is_told_to_stop):
+            return Arrivals()
+        args, rounds, chunks = self._args, 1, []
         if args.free_actors or self._rounds_in == self._rounds_out:
-            with self._run.timed("transfer"):
+            with timed("transfer"):
                 self._listen(0)
                 for _ in range(len(self._arrived) if args.free_actors else 1):
-                    self._take(*self._arrived.popleft(), model)
+                    member, delivery = self._arrived.popleft()
+                    self._take(member, delivery, model)
+                    chunks.append((delivery.chunk, member.number))
         if args.free_actors:  # the learner may lag by a chunk of each actor, and skips the rest
             ahead = self._rounds_in - self._rounds_out - args.num_actors * args.chunk_steps
-            left = (args.total_timesteps - self._run.step) // self._num_envs
+            left = (args.total_timesteps - self._progress.step) // self._num_envs
             rounds = max(min(ahead, left), 1)
         self._rounds_out += rounds
         episodes = []
         while self._episodes and self._episodes[0][0] < self._rounds_out:
             episodes.append(self._episodes.popleft()[1])
-        return Round(rounds * self._num_envs, episodes, (rounds - 1) * self._num_envs)
+        return Arrivals(rounds * self._num_envs, episodes, (rounds - 1) * self._num_envs, chunks)
 
     def take_metrics(self) -> dict[str, float]:
         """Means since the last call."""
@@ -121,19 +150,17 @@ class Fleet:
 
     def _take(self, member: _Member, delivery: acting.Delivery, model: Any) -> None:
         assert member.version is not None
-        lag = self._run.updates - member.version
+        lag = self._progress.updates - member.version
         self._count(chunks=1, lag=lag, busy=delivery.busy_seconds, idle=delivery.idle_seconds)
         self._episodes.extend((self._rounds_in + at, episode) for at, episode in delivery.episodes)
         self._rounds_in += self._args.chunk_steps
         self._publish(model)
         self._ask(member)
-        with self._run.timed("replay"):
-            self._replay.add_chunk(delivery.chunk, member.number)
 
     def _publish(self, model: Any) -> None:
-        if self._version != self._run.updates:
+        if self._version != self._progress.updates:
             leaves = jax.device_get(jax.tree.leaves(model))
-            self._version, self._weights = self._run.updates, self._ray.put(leaves)
+            self._version, self._weights = self._progress.updates, self._ray.put(leaves)
             self._weight_bytes = sum(getattr(leaf, "nbytes", 8) for leaf in leaves)
 
     def _ask(self, member: _Member) -> None:
@@ -142,7 +169,7 @@ class Fleet:
         # For the script's schedules, the step at which the learner will come to this chunk.
         others = len(self._calls) + len(self._arrived)
         rounds = self._rounds_in - self._rounds_out + others * self._args.chunk_steps
-        call = member.handle.play.remote(weights, self._run.step + rounds * self._num_envs)
+        call = member.handle.play.remote(weights, self._progress.step + rounds * self._num_envs)
         allowed = self._args.actor_timeout + _START_SECONDS * (not member.has_delivered)
         member.version, member.deadline = self._version, time.monotonic() + allowed
         self._calls[call] = member
@@ -188,7 +215,7 @@ class Fleet:
         args, number = self._args, next(self._numbers)
         script = config.script_of(args).name if type(args).__module__ == "__main__" else None
         rank = index / max(args.num_actors - 1, 1)
-        [seed] = hashed_seeds([args.seed, self._run.step, number, args.num_actors], 1)
+        [seed] = hashed_seeds([args.seed, self._progress.step, number, args.num_actors], 1)
         handle = self._collector.remote(script, self._setup, rank, seed, args.actor_cpus)
         member = self._calls[handle.where.remote()] = _Member(index, number, handle, false_starts)
         return member
@@ -200,7 +227,7 @@ class Fleet:
         if false_starts >= _MOST_FALSE_STARTS:
             message += f", and {false_starts} in a row have delivered nothing. {details}"
             raise explain(RuntimeError(message), message)
-        warn(f"{message} at step {self._run.step:,}. Another starts when a CPU is free.")
+        warn(f"{message} at step {self._progress.step:,}. Another starts when a CPU is free.")
         self._replaced += 1
         self._members[member.index] = self._launch(member.index, false_starts)
 

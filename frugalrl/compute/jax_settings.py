@@ -1,15 +1,11 @@
 """How JAX compiles and uses a device. The user's own settings take precedence."""
 
 import os
-from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
-import numpy as np
 import platformdirs
-
-ResultT = TypeVar("ResultT")
 
 
 def keep_compilations() -> None:
@@ -23,12 +19,15 @@ def keep_compilations() -> None:
                 jax.config.update("jax_compilation_cache_dir", folder)
 
 
-def call_once(function: Callable[..., ResultT], *arguments: Any) -> ResultT:
-    """Jit a function for one call: the arguments that are not arrays are static.
+def quick_compilation() -> dict[str, Any]:
+    """Options for a function that runs once.
 
     At full optimisation, a network's random initialisation takes four times as long to compile.
     """
-    fixed = [i for i, x in enumerate(arguments) if not isinstance(x, np.ndarray | jax.Array)]
     level = "xla_backend_optimization_level"
-    options = {} if level in os.environ.get("XLA_FLAGS", "") else {level: 1}
-    return jax.jit(function, static_argnums=fixed, compiler_options=options)(*arguments)
+    return {} if level in os.environ.get("XLA_FLAGS", "") else {level: 1}
+
+
+def compute_in_calling_thread() -> None:
+    """On a CPU this saves a hand-over for each call, where each result is needed at once."""
+    jax.config.update("jax_cpu_enable_async_dispatch", False)

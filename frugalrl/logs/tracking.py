@@ -1,6 +1,7 @@
 """Rows of metrics, written to metrics.jsonl, TensorBoard and, with --track, wandb."""
 
 import json
+import math
 import sys
 import time
 from collections.abc import Iterator, Mapping
@@ -64,7 +65,9 @@ class Tracker:
 
     def log(self, step: int, wall_time: float, metrics: Mapping[str, float]) -> None:
         row = {"global_step": step, "wall_time": round(wall_time, 3), **metrics}
-        self._record.write(json.dumps(row) + "\n")
+        # JSON has no NaN or infinity, which a diagnostic may be.
+        finite = {name: value if math.isfinite(value) else None for name, value in row.items()}
+        self._record.write(json.dumps(finite) + "\n")
         values = [{"tag": name, "simple_value": value} for name, value in metrics.items()]
         self._event(step=step, summary={"value": values})
         if time.monotonic() - self._events_flushed > 10:

@@ -43,7 +43,7 @@ def play(
     with ExitStack() as stack:
         fresh = envs.remake(num_envs, seed, max_episode_steps=time_limit, render=bool(video_path))
         stack.enter_context(fresh)
-        film = stack.enter_context(video.filming(video_path, fresh)) if video_path else None
+        film = stack.enter_context(video.filming(video_path, fresh.render)) if video_path else None
         while owed.any():
             if interrupted():
                 return []
@@ -67,7 +67,7 @@ def evaluate_saved(args: RunArgs, envs: Envs, policy: Policy, untrained_model: A
     model = jax.device_put(trees.load(model_path, untrained_model))
     video_path = None
     if args.capture_video:
-        video.check_rendering(envs)
+        check_rendering(envs)
         video_path = run_dir / "videos" / f"{model_path.stem}-seed-{args.seed}.mp4"
     print(envs.protocol, flush=True)
     episodes = play(envs, policy, model, args.eval_episodes, (args.seed, AFTERWARDS), video_path)
@@ -75,6 +75,17 @@ def evaluate_saved(args: RunArgs, envs: Envs, policy: Policy, untrained_model: A
     lengths = [episode.length for episode in episodes]
     mean, std = np.mean(returns), np.std(returns)
     print(json.dumps({"mean": mean, "std": std, "returns": returns, "lengths": lengths}))
+
+
+def check_rendering(envs: Envs) -> None:
+    """Fail at the start, not at the first evaluation."""
+    try:
+        with envs.remake(1, 0, render=True) as filmed:
+            shape = filmed.render().shape
+    except Exception as error:  # each environment fails in its own way
+        raise UsageError(f"--capture-video: the environment cannot render: {error}") from error
+    if len(shape) != 3 or shape[2] != 3:
+        raise UsageError('--capture-video: render_mode="rgb_array" must give an RGB picture')
 
 
 @jax.jit

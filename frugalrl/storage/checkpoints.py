@@ -16,10 +16,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from frugalrl.errors import UsageError
-from frugalrl.storage import files
+from frugalrl.storage import files, replay_files
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # upgrading.py reads format 1
 _MANIFEST = "manifest.json"
+_REPLAY_FILE = re.compile(r"[0-9a-f]{16}\.bin")
 
 
 class Checkpoint(NamedTuple):
@@ -43,6 +44,9 @@ class Checkpoint(NamedTuple):
         for name, checksum in self.manifest()["files"].items():
             if _checksum_of_file(self.path / name) != checksum:
                 raise ValueError(f"{name} does not match its checksum")
+        for name in self.manifest()["shared_files"]:
+            if _REPLAY_FILE.fullmatch(Path(name).name):  # a store of the user's checks its own
+                replay_files.verify(self.path.parent / name)
 
 
 class Checkpoints:

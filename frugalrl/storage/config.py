@@ -11,8 +11,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import jax
-
 from frugalrl import flags
 from frugalrl.errors import UsageError
 from frugalrl.flags import RunArgs, flag, spelled
@@ -33,7 +31,9 @@ def experiment_name(args: RunArgs) -> str:
     return args.exp_name or script_of(args).stem
 
 
-def write(run_dir: Path, args: RunArgs, protocol: str, earlier: Config | None) -> Config:
+def write(
+    run_dir: Path, args: RunArgs, protocol: str, device: str, earlier: Config | None
+) -> Config:
     script = script_of(args)
     versions = {"python": platform.python_version()}
     for library in _LIBRARIES:
@@ -46,7 +46,7 @@ def write(run_dir: Path, args: RunArgs, protocol: str, earlier: Config | None) -
         "settings": vars(args),
         "learning_flags": list(flags.learning_settings(args)),
         "protocol": protocol,
-        "device": jax.devices()[0].device_kind,
+        "device": device,
         "versions": versions,
         "wandb_id": (earlier or {}).get("wandb_id"),
     }
@@ -73,29 +73,44 @@ def read(run_dir: Path, named_by: str) -> Config:
     return config
 
 
+def settings(config: Config) -> dict[str, Any]:
+    return {name: _as_tuples(value) for name, value in config["settings"].items()}
+
+
 def learning_settings(config: Config) -> dict[str, Any]:
-    settings = {name: config["settings"][name] for name in config["learning_flags"]}
-    return {name: tuple(v) if isinstance(v, list) else v for name, v in settings.items()}
+    return {name: _as_tuples(config["settings"][name]) for name in config["learning_flags"]}
+
+
+def foreign_flags(config: Config, args_type: type[RunArgs]) -> list[str]:
+    """Those that changed what the run learned, and that this script lacks."""
+    own = {field.name for field in dataclasses.fields(args_type)}
+    return sorted(flag(name) for name in config["learning_flags"] if name not in own)
+
+
+def other_values(config: Config, args: RunArgs) -> dict[str, Any]:
+    """The run's value of each learning flag in which these differ from it."""
+    theirs = as_stored(flags.former_values(type(args)) | learning_settings(config))
+    ours = as_stored(flags.learning_settings(args))
+    return {name: theirs.get(name) for name, value in ours.items() if value != theirs.get(name)}
 
 
 def differences(config: Config, args: RunArgs) -> list[str]:
     """What keeps these flags from continuing that run. More steps do not."""
-    theirs, ours = _as_stored(learning_settings(config)), _as_stored(flags.learning_settings(args))
-    if foreign := theirs.keys() - ours.keys():
-        return [f"{config['script']} made it, with {flag(min(foreign))}, which this script lacks"]
-    # A flag that the script has gained since counts as having had its default.
-    defaults = _as_stored({field.name: field.default for field in dataclasses.fields(args)})
-    theirs = defaults | theirs
-    theirs["total_timesteps"] = max(theirs["total_timesteps"], ours["total_timesteps"])
+    if foreign := foreign_flags(config, type(args)):
+        return [f"{config['script']} made it, with {foreign[0]}, which this script lacks"]
     return [
-        f"{flag(name)} is {spelled(theirs[name])} there, not {spelled(value)}"
-        for name, value in ours.items()
-        if value != theirs[name]
+        f"{flag(name)} is {spelled(theirs)} there, not {spelled(getattr(args, name))}"
+        for name, theirs in other_values(config, args).items()
+        if not (name == "total_timesteps" and theirs < args.total_timesteps)
     ]
 
 
-def _as_stored(settings: dict[str, Any]) -> dict[str, Any]:
-    return json.loads(json.dumps(settings, default=str))
+def as_stored(value: Any) -> Any:
+    return json.loads(json.dumps(value, default=str))
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
 
 
 def _git_commit(directory: Path) -> str | None:

@@ -5,8 +5,8 @@ import hashlib
 import itertools
 import json
 import re
-import shlex
 import shutil
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
@@ -23,6 +23,7 @@ SUMMARY = "summary.json"
 ERROR = "traceback.txt"
 CHECKPOINTS = "checkpoints"
 LOCK = ".lock"
+_RUNS = Path("runs")
 _TAIL_BYTES = 8192
 
 
@@ -33,7 +34,7 @@ class RunFolder:
         self._args, self._resumable = args, resumable
         self._lock: IO[bytes] | None = None
         self._found: set[Path] | None = None  # what it held, if it was there before `create`
-        self.path = Path(args.run_dir).expanduser() if args.run_dir else _default_path(args)
+        self.path = Path(args.run_dir).expanduser() if args.run_dir else default_path(args)
         if not resumable and not args.run_dir:  # such a script starts a new run each time
             numbered = (Path(f"{self.path}-{number}") for number in itertools.count(2))
             self.path = next(p for p in itertools.chain([self.path], numbered) if not p.exists())
@@ -45,14 +46,14 @@ class RunFolder:
         except OSError as error:
             raise UsageError(f"--run-dir: cannot use the run's folder: {error}") from error
 
-    def create(self, protocol: str) -> config.Config:
+    def create(self, protocol: str, device: str) -> config.Config:
         """Make the folder if need be, and describe this command in it."""
         try:
             if not self.earlier:
                 self._found = set(self.path.iterdir()) if self.path.exists() else None
                 self.path.mkdir(parents=True, exist_ok=True)
                 self._claim()
-            described = config.write(self.path, self._args, protocol, self.earlier)
+            described = config.write(self.path, self._args, protocol, device, self.earlier)
             if self._resumable:
                 (self.path / CHECKPOINTS).mkdir(exist_ok=True)
             self._copy_script()
@@ -73,27 +74,7 @@ class RunFolder:
 
     def is_finished(self) -> bool:
         """Whether the run there has done all that this command asks for."""
-        with suppress(FileNotFoundError, ValueError):
-            summary = json.loads((self.path / SUMMARY).read_bytes())
-            return summary["finished"] and summary["global_step"] >= self._args.total_timesteps
-        return False
-
-    def hint_at_older_script(self) -> str | None:
-        """How to continue a run that differs from this new one only in its script's text."""
-        if self.earlier or self._args.run_dir:
-            return None
-        others = self.path.parent.glob(f"{self.path.name.rpartition('__')[0]}__*/{CHECKPOINTS}")
-        for other in sorted(others, key=lambda path: path.stat().st_mtime, reverse=True):
-            with suppress(UsageError):
-                theirs = config.read(other.parent, "--run-dir")
-                same_length = theirs["settings"]["total_timesteps"] == self._args.total_timesteps
-                is_same = same_length and not config.differences(theirs, self._args)
-                if is_same and other.parent != self.path:
-                    return (
-                        "The script has changed, so this is a new run. To continue the old one, "
-                        f"add --run-dir {shlex.quote(str(other.parent))}"
-                    )
-        return None
+        return is_finished(self.path, self._args.total_timesteps)
 
     def _check(self) -> None:
         where = f"--run-dir {self.path}"
@@ -140,6 +121,14 @@ def claim(run_dir: Path) -> IO[bytes]:
     return lock
 
 
+def is_finished(run_dir: Path, total_timesteps: int = 0) -> bool:
+    with suppress(FileNotFoundError, ValueError):
+        summary = json.loads((run_dir / SUMMARY).read_bytes())
+        settled = max(summary["global_step"], summary.get("ended_early_of") or 0)
+        return summary["finished"] and settled >= total_timesteps
+    return False
+
+
 def last_step(run_dir: Path) -> int:
     with suppress(OSError, IndexError), (run_dir / METRICS).open("rb") as metrics:
         metrics.seek(max(metrics.seek(0, 2) - _TAIL_BYTES, 0))
@@ -160,8 +149,33 @@ def _in_use(run_dir: Path) -> UsageError:
     )
 
 
-def _default_path(args: RunArgs) -> Path:
+def default_path(args: RunArgs) -> Path:
+    """The name's hash covers the learning flags and the script's text."""
     settings = json.dumps(learning_settings(args), sort_keys=True, default=str)
     digest = hashlib.sha256(settings.encode() + config.script_of(args).read_bytes()).hexdigest()
     name = f"{config.experiment_name(args)}__{args.env_id}__{args.seed}__{digest[:8]}"
-    return Path("runs") / files.safe_name(name)
+    path = _RUNS / files.safe_name(name)
+    # The library may have gained a flag since the run began, which changes the hash alone.
+    for other, theirs in () if path.exists() else runs_of_experiment(args):
+        if has_this_script(other, args) and not config.other_values(theirs, args):
+            return other
+    return path
+
+
+def runs_of_experiment(args: RunArgs) -> Iterator[tuple[Path, config.Config]]:
+    """Those in default folders that this script could continue, the last used first."""
+    found = _RUNS.glob(f"{files.safe_name(config.experiment_name(args))}__*/{CHECKPOINTS}")
+    for checkpoints in sorted(found, key=lambda path: path.stat().st_mtime, reverse=True):
+        with suppress(UsageError):
+            theirs = config.read(checkpoints.parent, "--run-dir")
+            name = theirs["settings"]["exp_name"] or Path(theirs["script"]).stem
+            if name == config.experiment_name(args) and not config.foreign_flags(
+                theirs, type(args)
+            ):
+                yield checkpoints.parent, theirs
+
+
+def has_this_script(run_dir: Path, args: RunArgs) -> bool:
+    script = config.script_of(args)
+    copy = run_dir / script.name
+    return copy.is_file() and copy.read_bytes() == script.read_bytes()

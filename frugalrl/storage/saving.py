@@ -2,70 +2,88 @@
 
 import time
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
-
-import jax
-import numpy as np
+from typing import Any, Protocol
 
 from frugalrl.errors import UsageError, not_finite, warn
 from frugalrl.flags import RunArgs
-from frugalrl.storage import files, folder, history, trees
+from frugalrl.storage import files, folder, history, trees, upgrading
 from frugalrl.storage.checkpoints import Checkpoint, Checkpoints
 
 DEFAULT_SECONDS = 120
 DEFAULT_SHARE = 0.005  # of the wall time; slower saves come less often
 _STATE = "state.npz"
-_SAVED = (np.ndarray, np.generic, jax.Array, int, float, np.random.Generator)
+_TAKEN_NAMES = ("state", "best_model")
+
+
+class Store(Protocol):
+    """One with `keep_in(folder)` may write files there, and returns those that a save needs."""
+
+    def save(self, path: Path) -> list[Path] | None: ...
+
+    def load(self, path: Path) -> None: ...
 
 
 class Saver:
-    """Saves a state and its stores. A store with no `save` and `load` has its arrays saved."""
+    """Saves a state and its stores. It writes nothing before `go_on`."""
 
-    def __init__(self, run_dir: Path, args: RunArgs, state: Any, stores: Mapping[str, Any]) -> None:
+    def __init__(self, run_dir: Path, args: RunArgs) -> None:
         self._run_dir, self._args = run_dir, args
         self._checkpoints = Checkpoints(run_dir / folder.CHECKPOINTS)
-        stores = dict(_unlisted(stores))
-        self._stores = {
-            name: store if hasattr(store, "save") else _Attributes(store)
-            for name, store in stores.items()
-        }
-        self._shared = [name for name, store in stores.items() if hasattr(store, "keep_in")]
-        for name in self._shared:
-            stores[name].keep_in(self._checkpoints.root / name)
-        self._never_finite = trees.not_finite(state)  # such as a best score that starts at -inf
-        self._loaded: Checkpoint | None = None
+        self._stores: dict[str, Store] = {}
+        self._shared: list[str] = []
+        self._first_shapes: trees.Shapes = {}
+        self._never_finite: set[str] = set()  # such as a best score that starts at -inf
+        self._chosen: Checkpoint | None = None
         self._last_save, self._save_seconds = time.monotonic(), 0.0
 
-    def load(self, state: Any) -> tuple[Any, dict[str, Any] | None]:
-        """The state and progress of the checkpoint to go on from, if any. Writes nothing."""
+    def choose(self, load: Callable[[], None] = lambda: None) -> dict[str, Any] | None:
+        """Find the newest whole checkpoint, and return its progress. `load` may find damage too."""
         candidates = self._checkpoints.candidates(self._args.resume_from)
         for checkpoint in candidates:
+            self._chosen = checkpoint
             try:
                 checkpoint.verify()
-                loaded = trees.load(checkpoint.path / _STATE, state)
-                for name, store in self._stores.items():
-                    store.load(self._store_path(checkpoint, name))
+                load()
             except (OSError, ValueError, zipfile.BadZipFile) as error:
                 warn(f"the checkpoint {checkpoint.path} is damaged, and is passed over: {error}")
                 continue
-            self._loaded = checkpoint
-            return loaded, checkpoint.manifest()["progress"]
+            return checkpoint.manifest()["progress"]
         if candidates:
             raise UsageError(
                 f"no checkpoint in {self._checkpoints.root} that was tried is whole. Nothing was "
                 "changed. To start anew, choose another --run-dir or --exp-name."
             )
-        return state, None
+        return None
+
+    def load_state(self, new_state: Any) -> Any:
+        """The chosen checkpoint's state, or else the new one."""
+        self._first_shapes = trees.shapes(new_state)
+        self._never_finite = trees.not_finite(new_state)
+        return trees.load(self._chosen.path / _STATE, new_state) if self._chosen else new_state
+
+    def add_store(self, name: str, store: Store) -> None:
+        if name in self._stores or name in _TAKEN_NAMES or name != files.safe_name(name):
+            raise UsageError(f"a store needs a plain name of its own, and {name!r} is not one")
+        self._stores[name] = store
+        if hasattr(store, "keep_in"):
+            store.keep_in(self._checkpoints.root / name)
+            self._shared.append(name)
+
+    def load_store(self, name: str, as_saved: bool = False) -> None:
+        """`as_saved` is for the first release's scripts, which read their own layout."""
+        if self._chosen:
+            with upgrading.file_of(self._chosen, name, as_saved) as path:
+                self._stores[name].load(path)
 
     def go_on(self) -> None:
-        """Make the folder agree with what was loaded."""
+        """Make the folder agree with the chosen checkpoint."""
         for outdated in (folder.SUMMARY, folder.ERROR):
             (self._run_dir / outdated).unlink(missing_ok=True)
-        target = self._loaded and self._checkpoints.make_newest(self._loaded)
+        self._chosen = self._chosen and self._checkpoints.make_newest(self._chosen)
         self._checkpoints.prune(None, self._shared)  # first, as the disk may be full
-        history.rewind(self._run_dir, self._checkpoints, target)
+        history.rewind(self._run_dir, self._checkpoints, self._chosen)
         self._last_save = time.monotonic()
 
     def is_due(self) -> bool:
@@ -80,6 +98,14 @@ class Saver:
             if not any(allowed.endswith(name) for allowed in self._never_finite):
                 return name
         return None
+
+    def check_that_it_would_load(self, state: Any) -> None:
+        if misfit := trees.first_misfit(trees.shapes(state), self._first_shapes):
+            name, now, at_first = misfit
+            raise UsageError(
+                f"the state's {name} was {at_first} at the start and is {now} now, so no run could "
+                "resume from it. Give it its shape in init_state, or keep it in a run.store."
+            )
 
     def save(self, state: Any, step: int, progress: dict[str, Any]) -> None:
         def fill(target: Path) -> list[Path]:
@@ -98,39 +124,3 @@ class Saver:
         self._checkpoints.prune(self._args.keep_checkpoints, self._shared)
         self._last_save = time.monotonic()
         self._save_seconds = self._last_save - started
-
-    def _store_path(self, checkpoint: Checkpoint, name: str) -> Path:
-        if name not in checkpoint.manifest()["stores"]:
-            raise UsageError(
-                f"{checkpoint.path} has no `{name}`, which this script restores. "
-                "Use the copy of the script in the run's folder."
-            )
-        return checkpoint.path / f"{name}.npz"
-
-
-def _unlisted(stores: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    for name, store in stores.items():
-        if type(store) is list:
-            yield from ((f"{name}-{index}", each) for index, each in enumerate(store))
-        else:
-            yield name, store
-
-
-class _Attributes:
-    """Makes a store of an object's arrays, numbers and random generators, and trees of them."""
-
-    def __init__(self, owner: object) -> None:
-        self._owner = owner
-
-    def save(self, path: Path) -> None:
-        trees.save(path, self._values())
-
-    def load(self, path: Path) -> None:
-        vars(self._owner).update(trees.load(path, self._values()))
-
-    def _values(self) -> dict[str, Any]:
-        return {
-            name: value
-            for name, value in vars(self._owner).items()
-            if (leaves := jax.tree.leaves(value)) and all(isinstance(x, _SAVED) for x in leaves)
-        }

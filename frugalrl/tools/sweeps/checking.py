@@ -3,7 +3,6 @@
 import dataclasses
 import io
 import json
-import os
 import re
 import shlex
 import sys
@@ -19,7 +18,7 @@ from frugalrl.cluster import shipping
 from frugalrl.compute import devices, jobs, memory
 from frugalrl.errors import UsageError, explanation
 from frugalrl.flags import RunArgs, flag
-from frugalrl.storage import files
+from frugalrl.storage import config, files
 from frugalrl.storage.folder import RunFolder
 from frugalrl.tools.sweeps import grid
 
@@ -69,9 +68,11 @@ def ask(script: Path, request: Request, env: Mapping[str, str]) -> Answer:
     return Answer([Planned(*run) for run in answer["runs"]], answer["gpus"], answer["code"])
 
 
-def answer(read_args: Callable[[list[str]], RunArgs], train: Callable[[Any], object]) -> None:
+def answer(
+    request_file: str, read_args: Callable[[list[str]], RunArgs], plan: Callable[[Any], object]
+) -> None:
     """In the script's process."""
-    path = Path(os.environ[VARIABLE])
+    path = Path(request_file)
     request = Request(**json.loads(path.read_bytes()))
     memory.is_for_a_cluster = request.on_cluster
     problems: dict[str, str] = {}  # each with the first combination that has it
@@ -92,8 +93,10 @@ def answer(read_args: Callable[[list[str]], RunArgs], train: Callable[[Any], obj
                 {axis: vars(first)[axis] for axis in request.axes} | {"seed": seed}
             )
             run_dir = str(Path(request.out) / name)
-            args = dataclasses.replace(first, seed=seed, run_dir=run_dir, dry_run=True)
             flags = [*request.fixed, *combination, f"--seed={seed}", f"--run-dir={run_dir}"]
+            has_begun = (Path(run_dir) / config.NAME).exists()  # and keeps its own settings
+            args = read_args(flags) if has_begun else first
+            args = dataclasses.replace(args, seed=seed, run_dir=run_dir, dry_run=True)
             is_finished = RunFolder(args, resumable=True).is_finished()
             runs[name] = Planned(name, flags, args.total_timesteps, is_finished)
             unfinished |= {} if is_finished else {name: args}
@@ -104,7 +107,7 @@ def answer(read_args: Callable[[list[str]], RunArgs], train: Callable[[Any], obj
 
     def try_dry(args: RunArgs, names: list[str]) -> None:
         memory.newest_plan.clear()
-        train(args)
+        plan(args)
         loaded.append(psutil.Process().memory_info().rss)
         ram, device = (memory.total(memory.newest_plan, place) for place in ("RAM", "device"))
         for name in names:

@@ -1,8 +1,6 @@
 """Trains a sweep's unfinished runs, and says how each ended."""
 
-import json
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from frugalrl.compute.jobs import Job
@@ -34,18 +32,16 @@ def train(
     def outcome(job: Job) -> str:
         if job.status not in (0, -15, 143):  # with or without a save, after a SIGTERM
             return f"FAILED: {job.cause()}"
-        return "finished" if _is_finished(job.log.parent) else f"stopped at {share_done(job):.0%}"
+        return (
+            "finished"
+            if folder.is_finished(job.log.parent)
+            else f"stopped at {share_done(job):.0%}"
+        )
 
     try:
         with Board("runs", len(jobs), outcome, share_done) as board:
             run_all(jobs, watch=board)
     finally:
-        if not all(_is_finished(job.log.parent) for job in jobs):
+        if not all(folder.is_finished(job.log.parent) for job in jobs):
             say("Repeat the command to continue the runs that are not finished.")
     return [job for job in jobs if job.status]
-
-
-def _is_finished(run_dir: Path) -> bool:
-    with suppress(OSError, ValueError):
-        return json.loads((run_dir / folder.SUMMARY).read_bytes())["finished"]
-    return False

@@ -46,14 +46,14 @@ def run_all(
     if not all_jobs:
         return
     told, abandoned = threading.Event(), threading.Event()
-    errands = [_Errand(cluster, job, told, abandoned) for job in all_jobs]
+    remote_jobs = [_RemoteJob(cluster, job, told, abandoned) for job in all_jobs]
     with (
         connecting.connected(cluster.address, cluster.timeout, code | cluster.files),
         Stopper(None) as stopper,
         jobs.hangup_as_sigterm(),
         ThreadPoolExecutor(at_once or DEFAULT_AT_ONCE) as threads,
     ):
-        futures = {threads.submit(errand.run): errand for errand in errands}
+        futures = {threads.submit(remote_job.run): remote_job for remote_job in remote_jobs}
         patience = _Patience(cluster)
         try:
             while futures:
@@ -64,7 +64,7 @@ def run_all(
                 for future in [future for future in futures if future.done()]:
                     future.result()
                     ended.append(futures.pop(future).job)
-                running = [errand.job for errand in futures.values() if errand.node]
+                running = [remote_job.job for remote_job in futures.values() if remote_job.node]
                 watch(running, [job for job in ended if job.status is not None])
                 patience.note(is_busy=bool(running or ended))
         except Exception:  # such as a write to a terminal that has gone; the runs still save
@@ -100,7 +100,7 @@ class _Patience:
             self._ends = float("inf")
 
 
-class _Errand:
+class _RemoteJob:
     """One job, in a thread of its own, on as many nodes in turn as it takes."""
 
     def __init__(

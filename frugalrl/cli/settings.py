@@ -1,0 +1,112 @@
+"""Where the values of the flags that a command does not name come from.
+
+A new run takes them from its preset and the script. A run that is continued or evaluated keeps its
+own, so that the script's defaults are free to improve.
+"""
+
+import dataclasses
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from frugalrl import flags
+from frugalrl.cli import parsing
+from frugalrl.errors import UsageError
+from frugalrl.flags import ArgsT, RunArgs, flag, spelled
+from frugalrl.storage import config, files, folder
+
+Presets = Mapping[str, Mapping[str, Any]]
+
+
+def read_args(args_type: type[ArgsT], presets: Presets, argv: list[str]) -> ArgsT:
+    preset = parsing.peek(argv, "preset")
+    if (evaluated := parsing.peek(argv, "evaluate")) is not None:
+        if preset is not None:
+            raise UsageError(
+                "--preset does not go with --evaluate, which uses the run's own settings"
+            )
+        return parsing.parse(args_type, _of_evaluated_run(args_type, evaluated), argv)
+
+    if run_dir := parsing.peek(argv, "run_dir"):
+        if not (files.typed_path(run_dir) / config.NAME).exists():
+            return parsing.parse(args_type, _of_preset(presets, preset), argv)
+    else:
+        args = parsing.parse(args_type, _of_preset(presets, preset), argv)
+        run_dir = args.run_dir or str(folder.default_path(args))
+        if not all(Path(run_dir, name).exists() for name in (config.NAME, folder.CHECKPOINTS)):
+            return args
+
+    earlier = config.read(files.typed_path(run_dir), "--run-dir")
+    if config.foreign_flags(earlier, args_type):  # another script's run, which will be refused
+        return parsing.parse(args_type, _of_preset(presets, preset), argv)
+    kept = _kept(args_type, config.settings(earlier)) | {"run_dir": run_dir}
+    if preset not in (None, kept.get("preset")):
+        kept |= _of_preset(presets, preset)
+    return parsing.parse(args_type, kept, argv)
+
+
+def remark_on_earlier_runs(args: RunArgs, presets: Presets, argv: list[str]) -> str | None:
+    """What a continued run keeps, or else where a run is that this command may have meant."""
+    named = parsing.named_flags(argv)
+    if args.run_dir:
+        defaults = {field.name: field.default for field in dataclasses.fields(args)}
+        defaults |= presets.get(args.preset or "", {})
+        kept = {
+            name: value
+            for name, value in flags.learning_settings(args).items()
+            if name not in named and value != defaults[name]
+        }
+        return f"The run keeps what it was started with: {_typed(kept)}" if kept else None
+    if folder.default_path(args).exists():
+        return None
+
+    candidates = []
+    for path, earlier in folder.runs_of_experiment(args):
+        others = config.other_values(earlier, args)
+        # With this script from its start, a run with other values is just another experiment.
+        was_edited = not folder.has_this_script(path, args) or any(path.glob("*_earlier_*.py"))
+        is_meant = earlier["settings"]["preset"] == args.preset and named.isdisjoint(others)
+        if was_edited and is_meant and not (others and folder.is_finished(path)):
+            candidates.append((path, others))
+    if not candidates:
+        return None
+    path, others = min(candidates, key=lambda candidate: len(candidate[1]))
+    return (
+        "The script has changed, so this is a new run. To continue the old one"
+        f"{f', which has {_typed(others)}' if others else ''}, "
+        f"add --run-dir {shlex.quote(str(path))}"
+    )
+
+
+def _of_preset(presets: Presets, preset: str | None) -> Mapping[str, Any]:
+    if preset is not None and preset not in presets:
+        known = ", ".join(presets) or "(this script has no presets)"
+        raise UsageError(f"--preset {preset} is not one of: {known}")
+    return presets[preset] if preset else {}
+
+
+def _of_evaluated_run(args_type: type[RunArgs], evaluated: str) -> dict[str, Any]:
+    run_dir, _ = folder.locate_model(evaluated)
+    earlier = config.read(run_dir, "--evaluate")
+    if foreign := config.foreign_flags(earlier, args_type):
+        raise UsageError(
+            f"--evaluate {evaluated}: that run has {foreign[0]}, which this script lacks. "
+            "Use the copy of the script in the run's folder."
+        )
+    return _kept(args_type, config.learning_settings(earlier))
+
+
+def _kept(args_type: type[RunArgs], stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The stored values, and for each flag that the run never knew, the one it had in effect."""
+    values = flags.former_values(args_type)
+    for name in {field.name for field in dataclasses.fields(args_type)} & stored.keys():
+        # A default such as a Path is stored as text, and is better taken as it stands.
+        is_default = name in values and config.as_stored(values[name]) == stored[name]
+        if name not in flags.PER_COMMAND and not is_default:
+            values[name] = stored[name]
+    return values
+
+
+def _typed(values: Mapping[str, Any]) -> str:
+    return " ".join(f"{flag(name)} {spelled(value)}" for name, value in values.items())

@@ -1,0 +1,177 @@
+"""The plan of a run's memory and disk, made from shapes alone before anything is allocated."""
+
+import copy
+import dataclasses
+import time
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+
+from frugalrl.compute import memory
+from frugalrl.compute.memory import Item, Room, bytes_of, total
+from frugalrl.envs import Envs, Spec
+from frugalrl.errors import UsageError, warn
+from frugalrl.flags import RunArgs
+from frugalrl.logs.terminal import say
+from frugalrl.run import shrinking
+from frugalrl.run.algorithm import Algorithm, build_envs, jitted_init
+from frugalrl.run.lifecycle import Lifecycle
+
+_LIBRARY_BYTES = 250e6  # compilers, evaluation environments and logs, beyond what is loaded already
+_TRIAL_STEPS, _TRIAL_SECONDS, _TRIAL_BYTES = 480, 2, 50e6
+
+
+class Learning(NamedTuple):
+    state: Any  # this and the batch are trees of shapes
+    batch: Any
+    lowered: jax.stages.Lowered | None  # the update
+    batches_waiting: int = 2
+    workers: int = 0
+
+
+class Workload(ABC):
+    """What a script would allocate under some flags."""
+
+    args: RunArgs
+    capacity: int | None  # of its replay
+
+    @abstractmethod
+    def small_replay(self, capacity: int) -> Any: ...
+
+    @abstractmethod
+    def learning(self) -> Learning: ...
+
+    @abstractmethod
+    def under(self, args: Any) -> tuple[Self, Envs]:
+        """The same script with other flags, and environments like theirs, which are closed."""
+
+
+class ScriptWorkload(Workload):
+    def __init__(self, algorithm: Algorithm, args: Any, spec: Spec) -> None:
+        self._algorithm, self.args, self._spec = algorithm, args, spec
+        self._store: Any = algorithm.make_store(args, spec) if algorithm.make_store else None
+        self.capacity = getattr(self._store, "capacity", None)
+
+    def small_replay(self, capacity: int) -> Any:
+        return self._store.alike(capacity)
+
+    def learning(self) -> Learning:
+        algorithm, args, spec = self._algorithm, self.args, self._spec
+        state = jitted_init(algorithm.init_state, args, spec).eval_shape()
+        if workers := algorithm.workers:
+            row, size = workers.example_batch(args, spec)
+            batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((size, *x.shape), x.dtype), row)
+            lowered = workers.gradients.lower(args, state, batch)
+            return Learning(state, batch, lowered, workers=workers.count(args))
+        if self._store is None:
+            return Learning(state, batch=None, lowered=None)
+        batch = self._store.example_batch()
+        waiting = getattr(self._store, "batches_in_flight", 2)
+        return Learning(state, batch, algorithm.update.lower(args, state, batch), waiting)
+
+    def under(self, args: Any) -> tuple[Self, Envs]:
+        with build_envs(self._algorithm.make_envs, args, 1, args.seed) as envs:
+            return type(self)(self._algorithm, args, envs.describe()), envs
+
+
+def plan_memory(life: Lifecycle, workload: Workload) -> None:
+    """Refuse a run that cannot fit. A dry run also prints its settings and its plan."""
+    args, envs, run_folder = life.args, life.all_envs[0], life.find_folder()
+    if run_folder.is_finished() and not args.dry_run:
+        return
+    room = Room(run_folder.path)
+    planner = Planner(room)
+    items = memory.newest_plan[:] = planner.plan(workload, envs)
+    if args.dry_run:
+        life.show_settings()
+        say(room.table(items))
+
+    def replan(smaller: Any) -> tuple[list[Item], Envs]:
+        smaller_workload, its_envs = workload.under(smaller)
+        return planner.plan(smaller_workload, its_envs), its_envs
+
+    if place := room.shortage(items):
+        advice = shrinking.advice(args, envs, items, room, replan)
+        raise UsageError(f"{room.describe_shortage(items, place)}\n{advice}")
+    _warn_of_older_saves(workload, items, room)
+
+
+class Planner:
+    def __init__(self, room: Room) -> None:
+        self._room = room
+        self._trials: dict[str, Any] = {}  # by the shapes of the observations
+
+    def plan(self, workload: Workload, envs: Envs) -> list[Item]:
+        items = [Item("RAM", "libraries", _LIBRARY_BYTES)]
+        if workload.capacity:
+            count = min(workload.capacity, workload.args.total_timesteps)
+            ram, disk = self._trial(workload, envs).forecast(count)
+            name = f"replay of {count:,} at {disk / count:,.0f} bytes each"
+            items += [Item("RAM", "replay", ram, "replay"), Item("disk", name, disk, "replay")]
+        if not self._room.shortage(items):
+            self._add_learning(items, workload.learning(), workload.args.keep_checkpoints)
+        return items
+
+    def _add_learning(self, items: list[Item], learning: Learning, keep_checkpoints: int) -> None:
+        state = learning.state
+        fields = dataclasses.fields(state) if dataclasses.is_dataclass(state) else ()
+        names = [field.name for field in fields if field.metadata.get("pytree_node", True)]
+        parts = {name: getattr(state, name) for name in names} or {"state": state}
+        state_bytes, batch_bytes = bytes_of(state), bytes_of(learning.batch)
+        device = "device" if "device" in self._room.limits else "RAM"
+        saves = keep_checkpoints + 1  # the oldest goes only when the newest is whole
+        items += [Item(device, name, bytes_of(part), "network") for name, part in parts.items()]
+        items += [
+            Item(device, "batch", batch_bytes, "batch"),
+            Item("RAM", "batches on their way", learning.batches_waiting * batch_bytes, "batch"),
+            Item("RAM", "the state's copy in a save", state_bytes, "network"),
+            Item("disk", f"{saves} checkpoints and models", 1.25 * saves * state_bytes, "network"),
+        ]
+        if self._room.shortage(items):  # compiling for a GPU tries kernels on real buffers
+            return
+        analysis = learning.lowered and learning.lowered.compile().memory_analysis()
+        work = getattr(analysis, "temp_size_in_bytes", 0)
+        cause = "batch" if work > state_bytes else "network"
+        name = "gradients and activations" if learning.lowered else "gradients, but no activations"
+        # A restart holds a second state for a moment, before the first update.
+        items.append(Item(device, name, max(work, state_bytes), cause))
+        if learning.workers:  # each has weights and a gradient too
+            each = 3 * state_bytes + work + batch_bytes
+            items.append(Item(device, "the workers' copies", learning.workers * each, cause))
+
+    def _trial(self, workload: Workload, envs: Envs) -> Any:
+        """A replay with a little random play, on an environment apart from training's."""
+        specs = jax.tree.leaves(envs.describe().obs)
+        if (shapes := str(specs)) not in self._trials:
+            replay = self._trials[shapes] = workload.small_replay(_TRIAL_STEPS)
+            has_pictures = any(len(spec.shape) > 1 for spec in specs)
+            try:
+                _play_at_random(envs, replay, _TRIAL_STEPS if has_pictures else _TRIAL_STEPS // 10)
+            except Exception as error:  # a real game, say, may allow only one instance
+                warn(f"the replay's size is a guess, as a second environment failed: {error!r}")
+        return self._trials[shapes]
+
+
+def _play_at_random(like: Envs, replay: Any, steps: int) -> None:
+    specs = getattr(replay, "column_specs", {})  # a user's copy of replay.py may be older
+    columns = {name: np.zeros((1, *spec.shape), spec.dtype) for name, spec in specs.items()}
+    with like.remake(1, 0) as envs:
+        space, deadline = copy.deepcopy(envs.action_space), time.monotonic() + _TRIAL_SECONDS
+        space.seed(0)
+        while len(replay) < steps and replay.nbytes < _TRIAL_BYTES and time.monotonic() < deadline:
+            replay.add(*envs.step([space.sample() - getattr(space, "start", 0)])[:6], **columns)
+
+
+def _warn_of_older_saves(workload: Workload, items: list[Item], room: Room) -> None:
+    """Older checkpoints need frames that are overwritten since. How many depends on speed."""
+    args = workload.args
+    wraps = args.total_timesteps / (workload.capacity or args.total_timesteps) - 1
+    older = total(items, "disk", "replay") * min(max(wraps, 0), args.keep_checkpoints)
+    if (most := total(items, "disk") + older) > room.free("disk"):
+        warn(
+            f"with the replays of older checkpoints, this run may need up to "
+            f"{memory.in_words(most)} of disk, which is more than is free. A smaller "
+            "--keep-checkpoints or --checkpoint-seconds needs less."
+        )
