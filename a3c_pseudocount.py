@@ -6,9 +6,7 @@ The recipe, the metrics and the results are in docs/a3c.md.
 """
 
 import math
-import threading
 from collections import deque
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Annotated, Any, Literal, NamedTuple
@@ -21,11 +19,11 @@ import optax
 from flax import struct
 
 import frugalrl
-from frugalrl import Count, Envs, Fraction, NonNegative, Positive, Run, Step, UsageError, Whole
+from frugalrl import Count, Envs, Fraction, NonNegative, Positive, Spec, Step, UsageError, Whole
 
 
 @dataclass(frozen=True, kw_only=True)
-class Args(frugalrl.RunArgs):
+class Args(frugalrl.AlgorithmArgs):
     """Train A3C. All steps are agent steps, summed over the environments, but for --num-steps."""
 
     env_id: str = "MontezumaRevengeNoFrameskip-v4"
@@ -183,7 +181,7 @@ def to_float(obs: Any) -> Any:
 
 def learning_rate_at(args: Args, updates: Any) -> Any:
     progress = updates * (args.num_steps * args.num_envs / args.total_timesteps)
-    return args.learning_rate * (1 - args.anneal_lr * progress)
+    return args.learning_rate * (1 - progress) if args.anneal_lr else args.learning_rate
 
 
 def make_optimizer(args: Args, learning_rate: Any) -> optax.GradientTransformation:
@@ -191,16 +189,19 @@ def make_optimizer(args: Args, learning_rate: Any) -> optax.GradientTransformati
     return optax.chain(clip, optax.rmsprop(learning_rate, args.rmsprop_decay, args.rmsprop_eps))
 
 
-@partial(jax.jit, static_argnames=("args", "num_actions"))
-def init_state(args: Args, num_actions: int, obs: np.ndarray) -> State:
-    network, x = ActorCritic(args, num_actions), to_float(obs[:1])
+def init_state(args: Args, spec: Spec) -> State:
+    if args.bonus_beta and not (len(spec.obs.shape) > 1 and spec.obs.dtype == np.uint8):
+        raise UsageError(f"the bonus needs uint8 pictures; for {args.env_id} add --bonus-beta 0")
+    network = ActorCritic(args, spec.num_actions)
+    x = to_float(spec.first_obs)
     params = network.init(jax.random.key(args.seed), x)
-    model = Model(network, params, x, jnp.zeros_like(x))
-    return State(model, make_optimizer(args, 0.0).init(params), jnp.zeros((), int))
+    model = Model(network, params, pixel_mean=x, pixel_var=jnp.zeros_like(x))
+    opt_state = make_optimizer(args, 0.0).init(params)
+    return State(model=model, opt_state=opt_state, updates=jnp.zeros((), int))
 
 
 def a3c_loss(params: Any, args: Args, model: Model, batch: Batch) -> tuple[jax.Array, Any]:
-    """Sums over the batch, so that the pieces of a long history add up."""
+    """Sums over the batch, so that the batches of a long history add up."""
     logits, values = model.replace(params=params).outputs(batch.obs)
     log_probs, advantages = nn.log_softmax(logits), batch.returns - values
     chosen = log_probs[jnp.arange(len(values)), batch.actions]
@@ -214,29 +215,30 @@ def a3c_loss(params: Any, args: Args, model: Model, batch: Batch) -> tuple[jax.A
     }
 
 
-@partial(jax.jit, static_argnames="args")
-def gradients(args: Args, model: Model, batch: Batch) -> tuple[Any, dict[str, jax.Array]]:
-    return jax.grad(a3c_loss, has_aux=True)(model.params, args, model, batch)
+@frugalrl.jit_update(donate=False)
+def gradients(args: Args, state: State, batch: Batch) -> tuple[Any, dict[str, jax.Array]]:
+    return jax.grad(a3c_loss, has_aux=True)(state.model.params, args, state.model, batch)
 
 
-@partial(jax.jit, static_argnames="args")  # no donation: other workers still read the old state
+@frugalrl.jit_update(donate=False)  # workers still read the old state
 def update(args: Args, state: State, grads: Any, obs: np.ndarray) -> State:
     """One step of the shared RMSProp. `obs` joins the pixels' statistics."""
     model, optimizer = state.model, make_optimizer(args, learning_rate_at(args, state.updates))
-    changes, opt_state = optimizer.update(grads, state.opt_state)
+    updates, opt_state = optimizer.update(grads, state.opt_state)
     x, new = to_float(obs), 1 / (state.updates + 1)
     mean = model.pixel_mean + new * (x - model.pixel_mean).mean(axis=0, keepdims=True)
     spread = ((x - model.pixel_mean) * (x - mean)).mean(axis=0, keepdims=True)  # Welford's
     model = model.replace(
-        params=optax.apply_updates(model.params, changes),
+        params=optax.apply_updates(model.params, updates),
         pixel_mean=mean,
         pixel_var=model.pixel_var + new * (spread - model.pixel_var),
     )
     return state.replace(model=model, opt_state=opt_state, updates=state.updates + 1)
 
 
-@jax.jit
-def policy(model: Model, obs: np.ndarray, key: jax.Array) -> jax.Array:
+@partial(jax.jit, static_argnames="args")
+def policy(args: Args, model: Model, obs: Any, key: jax.Array) -> jax.Array:
+    """Actions in an evaluation."""
     return jax.random.categorical(key, model.outputs(obs)[0])
 
 
@@ -340,125 +342,119 @@ def discounted(rewards: Any, gamma: float, ends: Any, end_values: Any) -> np.nda
     return returns
 
 
-def pieces(samples: list[Sample], size: int) -> list[Batch]:
-    """Batches of one size, so that no number of samples causes a compilation."""
-    weights = np.arange(len(samples) + -len(samples) % size) < len(samples)
-    obs, actions, returns = zip(*samples, *samples[:1] * (-len(samples) % size), strict=True)
-    whole = np.array(obs), np.array(actions, np.int32), np.array(returns), weights.astype("f")
-    return [Batch(*(x[at : at + size] for x in whole)) for at in range(0, len(weights), size)]
-
-
-class Shared:
-    """The one state that all workers read, and replace in turn."""
-
-    def __init__(self, state: State) -> None:
-        self.state, self.lock = state, threading.Lock()
-
-    def apply(self, args: Args, grads: Any, obs: np.ndarray) -> int:
-        """Returns how many updates came before this one."""
-        with self.lock:
-            before, self.state = self.state, update(args, self.state, grads, obs)
-        return int(before.updates)
-
-
+@dataclass
 class Worker:
-    """Its arrays and its generator are in the checkpoints, and so are its density model's."""
+    """What a worker carries from update to update. All of it is in the checkpoints."""
 
-    def __init__(self, args: Args, index: int, envs: Envs, run: Run) -> None:
-        self.args, self.envs, self.timed = args, envs, run.timed
-        self.rng = np.random.default_rng([args.seed, 3, index])
-        self.density: Histogram | CTS | None = None
-        if args.bonus_beta:
-            shape = small_frames(envs.obs, envs.stacked).shape[1:]
-            self.density = CTS(shape) if args.density_model == "cts" else Histogram(shape)
-        self.best_score, self.room_steps = 0.0, np.zeros(256, np.int64)
-        self.start_games()
+    rng: np.random.Generator
+    density: Histogram | CTS | None
+    scores: np.ndarray  # [envs], of the games so far
+    highscores: np.ndarray  # [envs], likewise
+    histories: list[deque[Any]]  # of each environment: observation, action and reward
+    room_steps: np.ndarray  # in each room of Montezuma's Revenge, for the logs alone
+    best_score: float = 0.0
 
-    def start_games(self) -> None:
-        self.scores, self.highscores = np.zeros((2, self.envs.num_envs))  # of the games so far
-        self.histories: list[deque[Any]] = [
-            deque(maxlen=self.args.history_length) for _ in self.scores
-        ]
 
-    def work(self, shared: Shared) -> tuple[list[Step], dict[str, Any]]:
-        """Play and take a gradient with the weights of now, and apply it to those of then."""
-        args, copy = self.args, shared.state
-        last = args.num_steps - 1
-        played = [self.play(copy.model, t == last) for t in range(args.num_steps)]
-        steps, next_values, rose, lost_life = map(list, zip(*played, strict=True))
-        bonuses = self.bonuses(steps)
-        rewards = np.array([step.rewards for step in steps]) + bonuses
-        if args.clip_rewards == "always" or (args.clip_rewards == "atari" and self.envs.is_atari):
-            rewards = rewards.clip(-1, 1)
-        samples = self.samples(steps, rewards, next_values, rose, lost_life)
+class Played(NamedTuple):
+    step: Step
+    next_values: np.ndarray  # where a return ends
+    is_highscore: np.ndarray
+    lost_life: np.ndarray
 
-        with self.timed("updates"):
-            parts = [gradients(args, copy.model, batch) for batch in pieces(samples, rewards.size)]
-            grads, sums = reduce(partial(jax.tree.map, jnp.add), parts)
-            staleness = shared.apply(args, grads, steps[0].obs) - int(copy.updates)
-        return steps, {name: float(total) / len(samples) for name, total in sums.items()} | {
-            "charts/bonus": bonuses.mean(),
-            "charts/staleness": staleness,
-            "charts/highscore_samples": len(samples) / rewards.size - 1,
-        }
 
-    def play(self, model: Model, is_last: bool) -> tuple[Step, np.ndarray, np.ndarray, np.ndarray]:
-        """A step; the values after it, where a return ends; new highscores; and lost lives."""
-        args, envs = self.args, self.envs
-        with self.timed("acting"):
-            logits = np.asarray(model.outputs(envs.obs)[0])
-            actions = np.argmax(logits + self.rng.gumbel(size=logits.shape), axis=1)
-        with self.timed("environments"):
-            new = envs.step(actions)
-        if envs.is_atari and "MontezumaRevenge" in args.env_id:
-            np.add.at(self.room_steps, envs.ram[:, ROOM_BYTE], 1)
+def init_worker(args: Args, envs: Envs, index: int) -> Worker:
+    density: Histogram | CTS | None = None
+    if args.bonus_beta:
+        shape = small_frames(envs.obs, envs.stacked).shape[1:]
+        density = CTS(shape) if args.density_model == "cts" else Histogram(shape)
+    return Worker(
+        rng=np.random.default_rng([args.seed, 3, index]),
+        density=density,
+        scores=np.zeros(envs.num_envs),
+        highscores=np.zeros(envs.num_envs),
+        histories=[deque(maxlen=args.history_length) for _ in range(envs.num_envs)],
+        room_steps=np.zeros(256, np.int64),
+    )
 
-        self.scores += new.rewards
-        rose = self.scores > (self.best_score if args.keep_highscore else self.highscores)
-        rose &= args.history_length > 0
-        self.highscores = np.maximum(self.highscores, self.scores)
-        self.best_score = max(self.best_score, float(self.scores.max()))
-        for game in new.episodes:
-            self.scores[game.env] = self.highscores[game.env] = 0
 
-        next_values = np.zeros(envs.num_envs, np.float32)
-        if is_last or rose.any() or new.truncated.any():
-            with self.timed("acting"):
-                next_values = np.where(new.terminated, 0, model.outputs(new.next_obs)[1])
-        return new, next_values, rose, envs.lost_life
+def play(args: Args, envs: Envs, model: Model, worker: Worker, is_last: bool) -> Played:
+    worker.scores[envs.new_games] = worker.highscores[envs.new_games] = 0
+    logits = np.asarray(model.outputs(envs.obs)[0])
+    new = envs.step(np.argmax(logits + worker.rng.gumbel(size=logits.shape), axis=1))
+    if envs.is_atari and "MontezumaRevenge" in args.env_id:
+        np.add.at(worker.room_steps, envs.ram[:, ROOM_BYTE], 1)
 
-    def bonuses(self, steps: list[Step]) -> np.ndarray:
-        """For the frames that the steps led to, [steps, envs]."""
-        if self.density is None:
-            return np.zeros((len(steps), self.envs.num_envs))
-        with self.timed("bonus"):
-            frames = [small_frames(step.next_obs, self.envs.stacked) for step in steps]
-            counts = np.array([[self.density.learn(frame) for frame in row] for row in frames])
-            return self.args.bonus_beta / np.sqrt(counts + 0.01)
+    worker.scores += new.rewards
+    to_beat = worker.best_score if args.keep_highscore else worker.highscores
+    is_highscore = (worker.scores > to_beat) & (args.history_length > 0)
+    worker.highscores = np.maximum(worker.highscores, worker.scores)
+    worker.best_score = max(worker.best_score, float(worker.scores.max()))
 
-    def samples(
-        self, steps: list[Step], rewards: Any, next_values: Any, rose: Any, lost_life: Any
-    ) -> list[Sample]:
-        """The steps in a highscore's history get its long return in place of their usual one."""
-        gamma, ends = self.args.gamma, [step.terminated | step.truncated for step in steps]
-        returns = discounted(rewards, gamma, ends, next_values)
-        samples: list[Sample] = []
-        for env, history in enumerate(self.histories):
-            usual = []
-            for t, step in enumerate(steps):
-                usual.append((step.obs[env], step.actions[env], returns[t, env]))
-                history.append((step.obs[env], step.actions[env], rewards[t, env]))
-                if rose[t][env]:
-                    obs, actions, paid = zip(*history, strict=True)
-                    long = discounted(
-                        paid, gamma, [False] * len(paid), [next_values[t][env]] * len(paid)
-                    )
-                    samples += zip(obs, actions, long, strict=True)
-                    del usual[-len(history) :]
-                if rose[t][env] or lost_life[t][env] or ends[t][env]:
-                    history.clear()
-            samples += usual
-        return samples
+    next_values = np.zeros(envs.num_envs, np.float32)
+    if is_last or is_highscore.any() or new.truncated.any():
+        next_values = np.where(new.terminated, 0, model.outputs(new.next_obs)[1])
+    return Played(new, next_values, is_highscore, envs.lost_life)
+
+
+@frugalrl.timed("bonus")
+def bonuses_of(args: Args, envs: Envs, worker: Worker, played: list[Played]) -> np.ndarray:
+    """For the frames that the steps led to, [steps, envs]."""
+    if worker.density is None:
+        return np.zeros((len(played), envs.num_envs))
+    frames = [small_frames(now.step.next_obs, envs.stacked) for now in played]
+    counts = np.array([[worker.density.learn(frame) for frame in row] for row in frames])
+    return args.bonus_beta / np.sqrt(counts + 0.01)
+
+
+def make_samples(args: Args, worker: Worker, played: list[Played], rewards: Any) -> list[Sample]:
+    """The steps in a highscore's history get its long return in place of their usual one."""
+    ends = [now.step.terminated | now.step.truncated for now in played]
+    returns = discounted(rewards, args.gamma, ends, [now.next_values for now in played])
+    samples: list[Sample] = []
+    for env, history in enumerate(worker.histories):
+        usual = []
+        for t, (step, next_values, is_highscore, lost_life) in enumerate(played):
+            usual.append((step.obs[env], step.actions[env], returns[t, env]))
+            history.append((step.obs[env], step.actions[env], rewards[t, env]))
+            if is_highscore[env]:
+                obs, actions, paid = zip(*history, strict=True)
+                no_ends, end_values = [False] * len(paid), [next_values[env]] * len(paid)
+                long = discounted(paid, args.gamma, no_ends, end_values)
+                samples += zip(obs, actions, long, strict=True)
+                del usual[-len(history) :]
+            if is_highscore[env] or lost_life[env] or ends[t][env]:
+                history.clear()
+        samples += usual
+    return samples
+
+
+def in_batches(samples: list[Sample], size: int) -> list[Batch]:
+    """Padded to one size, so that no number of samples causes a compilation."""
+    padded = samples + samples[:1] * (-len(samples) % size)
+    obs, actions, returns = map(np.array, zip(*padded, strict=True))
+    weights = np.arange(len(padded)) < len(samples)
+    whole = Batch(obs, actions.astype(np.int32), returns, weights.astype(np.float32))
+    return [Batch(*(x[at : at + size] for x in whole)) for at in range(0, len(padded), size)]
+
+
+def work(args: Args, envs: Envs, state: State, worker: Worker) -> tuple[Any, Any, int, Any]:
+    """Play with these weights. Returns their gradient, some frames, their age, and metrics."""
+    for env in np.flatnonzero(envs.new_games):
+        worker.histories[env].clear()
+    last = args.num_steps - 1
+    played = [play(args, envs, state.model, worker, t == last) for t in range(args.num_steps)]
+    bonuses = bonuses_of(args, envs, worker, played)
+    rewards = np.array([now.step.rewards for now in played]) + bonuses
+    if args.clip_rewards == "always" or (args.clip_rewards == "atari" and envs.is_atari):
+        rewards = rewards.clip(-1, 1)
+
+    samples = make_samples(args, worker, played, rewards)
+    parts = [gradients(args, state, batch) for batch in in_batches(samples, rewards.size)]
+    grads, sums = reduce(partial(jax.tree.map, jnp.add), parts)
+    metrics = {name: float(total) / len(samples) for name, total in sums.items()}
+    metrics["charts/bonus"] = bonuses.mean()
+    metrics["charts/highscore_samples"] = len(samples) / rewards.size - 1
+    return grads, played[0].step.obs, int(state.updates), metrics
 
 
 def gauges(args: Args, workers: list[Worker], updates: int) -> dict[str, float]:
@@ -471,60 +467,45 @@ def gauges(args: Args, workers: list[Worker], updates: int) -> dict[str, float]:
     }
 
 
-def make_envs(args: Args, num_envs: int, worker: int = 0) -> Envs:
-    envs = frugalrl.make_envs(
+def make_envs(args: Args, **options: Any) -> Envs:
+    """For training, evaluation and videos alike. `options` are their number, seed and so on."""
+    return frugalrl.make_envs(
         args.env_id,
-        num_envs,
-        (args.seed, 0, worker),
         actions="discrete",
-        max_episode_steps=args.max_episode_steps,
         episodic_life=args.episodic_life,
         sticky_actions=args.sticky_actions,
         frame_size=args.frame_size,
         frame_stack=args.frame_stack,
+        **options,
     )
-    if args.bonus_beta and not (envs.obs.ndim > 2 and envs.obs.dtype == np.uint8):
-        envs.close()
-        raise UsageError(f"the bonus needs uint8 pictures; for {args.env_id} add --bonus-beta 0")
-    return envs
 
 
-def lower_update(args: Args, envs: Envs) -> jax.stages.Lowered:
-    """A worker's gradient on shapes alone, from which the memory is planned."""
-    size, shaped = args.num_steps * args.num_envs, jax.ShapeDtypeStruct
-    obs = shaped((size, *envs.obs.shape[1:]), envs.obs.dtype)
-    batch = Batch(obs, shaped((size,), np.int32), *[shaped((size,), np.float32)] * 2)
-    return gradients.lower(args, init_state.eval_shape(args, envs.num_actions, obs).model, batch)
+def example_batch(args: Args, spec: Spec) -> tuple[Batch, int]:
+    """The specs of a sample, and how many a gradient takes."""
+    number = frugalrl.ArraySpec(dtype=np.float32)
+    return Batch(spec.obs, spec.action, number, number), args.num_steps * args.num_envs
+
+
+ALGORITHM = frugalrl.Algorithm(
+    make_envs=make_envs,
+    init_state=init_state,
+    update=update,
+    policy=policy,
+    workers=frugalrl.Workers(lambda args: args.num_workers, gradients, example_batch),
+)
 
 
 def train(args: Args) -> None:
-    with ExitStack() as stack:
-        envs = [
-            stack.enter_context(make_envs(args, args.num_envs, i)) for i in range(args.num_workers)
-        ]
-        run = stack.enter_context(Run(args, *envs))
-        run.plan_memory(lower_update)
-        state = frugalrl.call_once(init_state, args, envs[0].num_actions, envs[0].obs)
-        workers = [Worker(args, index, own, run) for index, own in enumerate(envs)]
-        densities = [worker.density for worker in workers if worker.density]
-        shared = Shared(run.restore(state, worker=workers, density=densities))
-        for worker in workers:
-            worker.start_games()  # after a resume too
-        run.evaluate_if_due(policy, shared.state.model)  # one that a stop cut short
+    with frugalrl.open_run(args, ALGORITHM) as run:
+        state = run.state(init_state)  # new, or from the checkpoint
+        workers = run.workers(init_worker, work)
 
-        jobs = [partial(worker.work, shared) for worker in workers]
-        while run.keep_going(shared.state):  # here no worker is running
-            for steps, losses in run.in_threads(jobs, args.num_steps * args.num_envs):
-                run.record(steps, [losses], gauges(args, workers, run.updates))
-            run.evaluate_if_due(policy, shared.state.model)
-
-
-def evaluate(args: Args) -> None:
-    with make_envs(args, 1) as envs:
-        untrained = frugalrl.call_once(init_state, args, envs.num_actions, envs.obs).model
-        frugalrl.evaluate_saved(args, envs, policy, untrained)
+        while run.keep_going(state):  # logs, evaluates and saves when it is time to
+            grads, obs, updates_then, metrics = workers.collect(state)  # of the first to finish
+            run.log(metrics | {"charts/staleness": run.updates - updates_then})
+            state = update(args, state, grads, obs)
+            run.log(gauges(args, list(workers), run.updates), average=False)
 
 
 if __name__ == "__main__":
-    jax.config.update("jax_cpu_enable_async_dispatch", False)  # each worker computes for itself
-    frugalrl.main(Args, PRESETS, train, evaluate)
+    frugalrl.main(Args, PRESETS, train, algorithm=ALGORITHM)

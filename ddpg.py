@@ -5,7 +5,7 @@
 The recipe, the metrics and the results are in docs/ddpg.md.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, Literal
 
@@ -17,12 +17,12 @@ import optax
 from flax import struct
 
 import frugalrl
-from frugalrl import Count, Envs, Fraction, NonNegative, Positive, Run, Step, Whole
+from frugalrl import Count, Envs, Fraction, NonNegative, Positive, Spec, Step, Whole
 from replay import Batch, Replay
 
 
 @dataclass(frozen=True, kw_only=True)
-class Args(frugalrl.ActorArgs):
+class Args(frugalrl.OffPolicyArgs):
     """Train DDPG. All steps are agent steps, summed over the environments."""
 
     env_id: str = "HalfCheetah-v4"
@@ -111,6 +111,7 @@ class Model(struct.PyTreeNode):
     params: Any
     bounds: jax.Array  # [2, action_size]; the networks and the replay work from -1 to 1
 
+    @jax.jit
     def actions(self, obs: Any) -> jax.Array:
         return jnp.asarray(self.network.apply(self.params, obs))
 
@@ -134,15 +135,22 @@ def make_optimizer(args: Args) -> optax.GradientTransformation:
     return optax.adam(args.learning_rate)
 
 
-@partial(jax.jit, static_argnames="args")
-def init_state(args: Args, obs: np.ndarray, bounds: np.ndarray) -> State:
-    key, q_key = jax.random.split(jax.random.key(args.seed))
-    network = ActorNetwork(args.hidden_sizes, bounds.shape[1])
-    params = network.init(key, obs[:1])
-    q_params = QNetwork(args.hidden_sizes, args.layer_norm).init(q_key, obs[:1], bounds[:1])
-    model, init = Model(network, params, jnp.asarray(bounds)), make_optimizer(args).init
-    counters = jnp.zeros((), int), jnp.zeros(())
-    return State(model, q_params, params, q_params, init(params), init(q_params), *counters)
+def init_state(args: Args, spec: Spec) -> State:
+    actor_key, q_key = jax.random.split(jax.random.key(args.seed))
+    obs, bounds = spec.first_obs, jnp.asarray(spec.action_bounds)
+    network = ActorNetwork(args.hidden_sizes, spec.num_actions)
+    params = network.init(actor_key, obs)
+    q_params = QNetwork(args.hidden_sizes, args.layer_norm).init(q_key, obs, spec.action.zeros(1))
+    return State(
+        model=Model(network, params, bounds),
+        q_params=q_params,
+        target_params=params,
+        target_q_params=q_params,
+        opt_state=make_optimizer(args).init(params),
+        q_opt_state=make_optimizer(args).init(q_params),
+        updates=jnp.zeros((), int),
+        actor_loss=jnp.zeros(()),
+    )
 
 
 def td_targets(args: Args, state: State, batch: Batch) -> jax.Array:
@@ -166,8 +174,8 @@ def actor_loss(params: Any, args: Args, state: State, batch: Batch) -> jax.Array
 
 def update_actor_and_targets(args: Args, batch: Batch, state: State) -> State:
     loss, grads = jax.value_and_grad(actor_loss)(state.model.params, args, state, batch)
-    changes, opt_state = make_optimizer(args).update(grads, state.opt_state)
-    params = optax.apply_updates(state.model.params, changes)
+    updates, opt_state = make_optimizer(args).update(grads, state.opt_state)
+    params = optax.apply_updates(state.model.params, updates)
     return state.replace(
         model=state.model.replace(params=params),
         opt_state=opt_state,
@@ -177,14 +185,16 @@ def update_actor_and_targets(args: Args, batch: Batch, state: State) -> State:
     )
 
 
-def update_once(args: Args, state: State, batch: Batch) -> tuple[State, tuple[jax.Array, Any]]:
+@frugalrl.jit_update
+def update(args: Args, state: State, batch: Batch) -> tuple[State, jax.Array, dict[str, jax.Array]]:
+    """Returns the new state, each |TD error|, and metrics."""
     targets = td_targets(args, state, batch)
-    (loss, q), grads = jax.value_and_grad(critic_loss, has_aux=True)(
-        state.q_params, args, batch, targets
-    )
-    changes, q_opt_state = make_optimizer(args).update(grads, state.q_opt_state)
-    q_params = optax.apply_updates(state.q_params, changes)
+    loss_and_grads = jax.value_and_grad(critic_loss, has_aux=True)
+    (loss, q), grads = loss_and_grads(state.q_params, args, batch, targets)
+    updates, q_opt_state = make_optimizer(args).update(grads, state.q_opt_state)
+    q_params = optax.apply_updates(state.q_params, updates)
     state = state.replace(q_params=q_params, q_opt_state=q_opt_state)
+
     is_due = state.updates % args.policy_frequency == 0
     state = jax.lax.cond(is_due, partial(update_actor_and_targets, args, batch), lambda s: s, state)
     metrics = {
@@ -192,123 +202,93 @@ def update_once(args: Args, state: State, batch: Batch) -> tuple[State, tuple[ja
         "losses/qf1_values": q.mean(),
         "losses/actor_loss": state.actor_loss,
     }
-    return state.replace(updates=state.updates + 1), (jnp.abs(q - targets), metrics)
-
-
-@partial(jax.jit, static_argnames="args", donate_argnames="state")
-def update(args: Args, state: State, batch: Batch) -> tuple[State, jax.Array, dict[str, jax.Array]]:
-    """An update for each `batch_size` rows. Returns the new state, each |TD error|, and metrics."""
-    batches = jax.tree.map(lambda x: x.reshape(-1, args.batch_size, *x.shape[1:]), batch)
-    state, results = jax.lax.scan(partial(update_once, args), state, batches)
-    errors, metrics = results
-    return state, errors.ravel(), jax.tree.map(jnp.mean, metrics)
+    return state.replace(updates=state.updates + 1), jnp.abs(q - targets), metrics
 
 
 def to_bounds(actions: Any, bounds: Any) -> Any:
-    return bounds[:1] + (actions + 1) / 2 * (bounds[1:] - bounds[:1])
+    low, high = bounds[:1], bounds[1:]
+    return low + (actions + 1) / 2 * (high - low)
 
 
-@jax.jit
-def policy(model: Model, obs: np.ndarray, key: jax.Array) -> jax.Array:
-    """Actions for the environment, without noise."""
+@partial(jax.jit, static_argnames="args")
+def policy(args: Args, model: Model, obs: Any, key: jax.Array) -> jax.Array:
+    """Actions in an evaluation, without noise."""
     return to_bounds(model.actions(obs), model.bounds)
 
 
-def calls_owed(args: Args, step: int, updates: int) -> int:
-    earned = int(max(step - args.learning_starts, 0) * args.updates_per_step)
-    return (earned - updates) // args.updates_per_call
-
-
+@dataclass
 class Actor:
-    def __init__(self, args: Args, envs: Envs, run: Run) -> None:
-        deviation = args.exploration_noise * args.exploration_spread**run.actor_rank
-        self.args, self.envs = replace(args, exploration_noise=deviation), envs
-        self.timed = run.timed
-        self.act = jax.jit(Model.actions)
-        self.rng = np.random.default_rng([args.seed, 1])
-        self.noise = np.zeros((envs.num_envs, envs.action_bounds.shape[1]))
+    """What acting carries from step to step. All of it is in the checkpoints."""
 
-    def collect(self, model: Model, step: int) -> Step:
-        args, envs = self.args, self.envs
-        with self.timed("acting"):
-            if step < args.learning_starts:
-                actions = self.rng.uniform(-1, 1, self.noise.shape)
-            else:
-                self.noise *= 1 - args.ou_theta if args.noise == "ou" else 0
-                self.noise += self.rng.normal(0, args.exploration_noise, self.noise.shape)
-                actions = np.clip(np.asarray(self.act(model, envs.obs)) + self.noise, -1, 1)
-        with self.timed("environments"):
-            new = envs.step(to_bounds(actions, envs.action_bounds))
-        self.noise[new.terminated | new.truncated] = 0
-        return new._replace(actions=actions)
+    rng: np.random.Generator
+    noise: np.ndarray  # [envs, action_size]
 
 
-def make_envs(args: Args, num_envs: int) -> Envs:
-    return frugalrl.make_envs(
-        args.env_id,
-        num_envs,
-        args.seed,
-        actions="continuous",
-        max_episode_steps=args.max_episode_steps,
-    )
+def init_actor(args: Args, envs: Envs) -> Actor:
+    noise = np.zeros((envs.num_envs, envs.action_bounds.shape[1]))
+    return Actor(rng=np.random.default_rng([args.seed, 1]), noise=noise)
 
 
-def make_actor(args: Args, run: Run, model: Model) -> Actor:
-    """On Ray, where each actor has its own --seed."""
-    return Actor(args, make_envs(args, args.num_envs), run)
+def collect(args: Args, envs: Envs, model: Model, actor: Actor, step: int) -> Step:
+    if step < args.learning_starts:
+        actions = actor.rng.uniform(-1, 1, actor.noise.shape)
+    else:
+        actor.noise *= 1 - args.ou_theta if args.noise == "ou" else 0
+        actor.noise += actor.rng.normal(0, args.exploration_noise, actor.noise.shape)
+        actions = np.clip(np.asarray(model.actions(envs.obs)) + actor.noise, -1, 1)
+    new = envs.step(to_bounds(actions, envs.action_bounds))
+    actor.noise[new.terminated | new.truncated] = 0
+    return new._replace(actions=actions)
 
 
-def make_replay(args: Args, envs: Envs) -> Replay:
+def make_envs(args: Args, **options: Any) -> Envs:
+    """For training, evaluation and videos alike. `options` are their number, seed and so on."""
+    return frugalrl.make_envs(args.env_id, actions="continuous", **options)
+
+
+def make_replay(args: Args, spec: Spec) -> Replay:
     return Replay(
         args.buffer_size,
-        envs.obs.shape[1:],
-        action_shape=envs.action_bounds.shape[1:],
-        action_dtype=np.float32,
+        spec.obs,
+        action_shape=spec.action.shape,
+        action_dtype=spec.action.dtype,
         alpha=args.priority_alpha if args.prioritized_replay else 0,
+        batch_size=args.batch_size,
+        updates_per_call=args.updates_per_call,
+        n_step=args.n_step,
+        gamma=args.gamma,
         seed=args.seed,
     )
 
 
-def lower_update(args: Args, envs: Envs) -> jax.stages.Lowered:
-    """The update on shapes alone, from which the memory is planned."""
-    state = init_state.eval_shape(args, envs.obs, envs.action_bounds)
-    batch = make_replay(args, envs).blank_batch(args.updates_per_call * args.batch_size)
-    return update.lower(args, state, batch)
+def updates_due(args: Args, steps: range) -> float:
+    return args.updates_per_step * sum(step > args.learning_starts for step in steps)
+
+
+ALGORITHM = frugalrl.Algorithm(
+    make_envs=make_envs,
+    make_store=make_replay,
+    init_state=init_state,
+    update=update,
+    policy=policy,
+)
 
 
 def train(args: Args) -> None:
-    with make_envs(args, args.num_envs) as envs, Run(args, envs) as run:
-        run.plan_memory(lower_update, make_replay)
-        state = frugalrl.call_once(init_state, args, envs.obs, envs.action_bounds)
-        replay, actor = make_replay(args, envs), Actor(args, envs, run)
-        state = run.restore(state, replay=replay, actor=actor)
-        actors = run.actors(actor, make_actor, replay, state.model)
-        run.evaluate_if_due(policy, state.model)  # one that a stop cut short
+    with frugalrl.open_run(args, ALGORITHM) as run:
+        state = run.state(init_state)  # new, or from the checkpoint
+        replay = run.store("replay", make_replay(args, run.spec))
+        spread = {"exploration_noise": args.exploration_spread}
+        actors = run.actors(init_actor, collect, spread)  # here, or on Ray
 
-        while run.keep_going(state):
-            new = actors.collect(state.model)  # adds a step of the environments to the replay
-            losses = []
-            for _ in range(calls_owed(args, run.paid_steps + args.num_envs, run.updates)):
-                with run.timed("replay"):
-                    size = args.updates_per_call * args.batch_size
-                    beta = np.interp(run.step, [0, args.total_timesteps], [args.priority_beta, 1])
-                    batch = replay.sample(size, n_step=args.n_step, gamma=args.gamma, beta=beta)
-                with run.timed("updates"):
-                    state, errors, metrics = jax.block_until_ready(update(args, state, batch))
-                replay.defer_priorities(batch.indices, errors)
-                losses.append(metrics)
-
-            gauges = {"replay/size": len(replay), "replay/bytes": replay.nbytes}
-            run.record(new, losses, gauges, updates=len(losses) * args.updates_per_call)
-            run.evaluate_if_due(policy, state.model)
-
-
-def evaluate(args: Args) -> None:
-    with make_envs(args, 1) as envs:
-        untrained = frugalrl.call_once(init_state, args, envs.obs, envs.action_bounds).model
-        frugalrl.evaluate_saved(args, envs, policy, untrained)
+        while run.keep_going(state):  # logs, evaluates and saves when it is time to
+            beta = args.priority_beta + (1 - args.priority_beta) * run.step / args.total_timesteps
+            replay.add_steps(actors.collect(state.model))
+            for batch in replay.batches(updates_due(args, run.new_steps), beta=beta):
+                state, td_errors, metrics = update(args, state, batch)
+                replay.defer_priorities(batch.indices, td_errors)
+                run.log(metrics)
 
 
 if __name__ == "__main__":
-    jax.config.update("jax_cpu_enable_async_dispatch", False)  # each result is needed at once
-    frugalrl.main(Args, PRESETS, train, evaluate)
+    frugalrl.main(Args, PRESETS, train, algorithm=ALGORITHM)

@@ -6,9 +6,7 @@
 The recipe, the metrics and the results are in docs/dqn.md.
 """
 
-from dataclasses import dataclass, replace
-from functools import partial
-from operator import itemgetter
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import flax.linen as nn
@@ -19,12 +17,12 @@ import optax
 from flax import struct
 
 import frugalrl
-from frugalrl import Count, Envs, Fraction, NonNegative, Positive, Run, Step, UsageError, Whole
+from frugalrl import Count, Envs, Fraction, NonNegative, Positive, Spec, Step, UsageError, Whole
 from replay import Batch, Replay
 
 
 @dataclass(frozen=True, kw_only=True)
-class Args(frugalrl.ActorArgs):
+class Args(frugalrl.OffPolicyArgs):
     """Train DQN. All steps are agent steps, summed over the environments."""
 
     env_id: str = "BreakoutNoFrameskip-v4"
@@ -221,28 +219,29 @@ def make_optimizer(args: Args) -> optax.GradientTransformation:
     return optax.chain(clip, optax.adam(args.learning_rate, eps=args.adam_eps))
 
 
-@partial(jax.jit, static_argnames=("args", "num_actions"))
-def init_state(args: Args, num_actions: int, obs: np.ndarray) -> State:
-    network, x = QNetwork(args, num_actions), to_float(obs[:1])
+def init_state(args: Args, spec: Spec) -> State:
+    network = QNetwork(args, spec.num_actions)
+    x = to_float(spec.first_obs)
     params = network.init(jax.random.key(args.seed), x)
-    model = Model(network, params, jnp.zeros_like(x), jnp.ones_like(x))
-    return State(model, params, make_optimizer(args).init(params))
+    model = Model(network, params, pixel_mean=jnp.zeros_like(x), pixel_scale=jnp.ones_like(x))
+    return State(model=model, target_params=params, opt_state=make_optimizer(args).init(params))
 
 
-def fit_pixel_statistics(model: Model, replay: Replay) -> Model:
+def fit_pixel_statistics(args: Args, model: Model, replay: Replay) -> Model:
     """Small moving things, such as a ball, then stand out from the background."""
-    moments, white = np.zeros((2, *model.pixel_mean.shape)), 0.0
+    mean, square, white = np.zeros(model.pixel_mean.shape), np.zeros(model.pixel_mean.shape), 0.0
     for _ in range(batches := 64):
         obs = replay.sample(32).obs
         x = to_float(obs).astype(np.float64)
-        moments += np.stack([x.mean(axis=0), (x * x).mean(axis=0)])[:, None] / batches
+        mean += x.mean(axis=0) / batches
+        square += (x * x).mean(axis=0) / batches
         # Other types have no known range: floats may end at 1 or 255, integers anywhere.
         white = 1.0 if obs.dtype == np.uint8 else max(white, float(np.abs(obs).max()))
-    mean, variance, white = moments[0], moments[1] - moments[0] ** 2, white or 1.0
-    if not model.network.args.normalize_pixels:
+    white = white or 1.0
+    if not args.normalize_pixels:
         return model.replace(pixel_scale=jnp.full_like(model.pixel_scale, 1 / white))
-    scale = np.maximum(variance, (0.05 * white) ** 2) ** -0.5  # for pixels that never changed
-    return model.replace(pixel_mean=jnp.asarray(mean), pixel_scale=jnp.asarray(scale))
+    variance = np.maximum(square - mean**2, (0.05 * white) ** 2)  # some pixels never changed
+    return model.replace(pixel_mean=jnp.asarray(mean), pixel_scale=jnp.asarray(variance**-0.5))
 
 
 def td_targets(args: Args, state: State, batch: Batch) -> jax.Array:
@@ -252,55 +251,45 @@ def td_targets(args: Args, state: State, batch: Batch) -> jax.Array:
     return batch.rewards + batch.discounts * next_values
 
 
-def td_loss(
-    args: Args, model: Model, batch: Batch, targets: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """The loss, and the Q-values of the actions taken."""
-    q = model.q_values(batch.obs)[jnp.arange(len(targets)), batch.actions]
+def td_loss(params: Any, args: Args, state: State, batch: Batch) -> tuple[jax.Array, Any]:
+    """The loss, with the Q-values of the actions taken and their targets."""
+    targets = td_targets(args, state, batch)
+    all_q = state.model.replace(params=params).q_values(batch.obs)  # [batch, actions]
+    q = all_q[jnp.arange(len(targets)), batch.actions]
     losses = optax.huber_loss(q, targets) if args.loss == "huber" else (q - targets) ** 2
-    return jnp.mean(batch.weights * losses), q
+    return jnp.mean(batch.weights * losses), (q, targets)
 
 
-def update_once(args: Args, state: State, batch: Batch) -> tuple[State, tuple[jax.Array, Any]]:
-    model, targets = state.model, td_targets(args, state, batch)
-    (loss, q), grads = jax.value_and_grad(
-        lambda params: td_loss(args, model.replace(params=params), batch, targets), has_aux=True
-    )(model.params)
-    changes, opt_state = make_optimizer(args).update(grads, state.opt_state, model.params)
-    model = model.replace(params=optax.apply_updates(model.params, changes))
-    metrics = {"losses/td_loss": loss, "losses/q_values": q.mean()}
-    return state.replace(model=model, opt_state=opt_state), (jnp.abs(q - targets), metrics)
-
-
-@partial(jax.jit, static_argnames="args", donate_argnames="state")
+@frugalrl.jit_update
 def update(args: Args, state: State, batch: Batch) -> tuple[State, jax.Array, dict[str, jax.Array]]:
-    """An update for each `batch_size` rows. Returns the new state, each |TD error|, and metrics."""
-    results, size = [], len(batch.rewards) // args.updates_per_call
-    # No `scan`, because on a CPU the gradients of convolutions are ten times slower in one.
-    for start in range(0, len(batch.rewards), size):
-        rows = jax.tree.map(itemgetter(slice(start, start + size)), batch)
-        state, result = update_once(args, state, rows)
-        results.append(result)
-    errors, metrics = jax.tree.map(lambda *each: jnp.stack(each), *results)
-    return state, errors.ravel(), jax.tree.map(jnp.mean, metrics)
+    """Returns the new state, each |TD error|, and metrics."""
+    params = state.model.params
+    loss_and_grads = jax.value_and_grad(td_loss, has_aux=True)
+    (loss, (q, targets)), grads = loss_and_grads(params, args, state, batch)
+    updates, opt_state = make_optimizer(args).update(grads, state.opt_state, params)
+    model = state.model.replace(params=optax.apply_updates(params, updates))
+    metrics = {"losses/td_loss": loss, "losses/q_values": q.mean()}
+    return state.replace(model=model, opt_state=opt_state), jnp.abs(q - targets), metrics
 
 
-@partial(jax.jit, static_argnames="args", donate_argnames="state")
-def update_target(args: Args, state: State) -> State:
-    moved = optax.incremental_update(state.model.params, state.target_params, args.tau)
+def update_target(args: Args, state: State, moves: int) -> State:
+    tau = 1 - (1 - args.tau) ** moves  # as far as that many moves in a row
+    moved = jax.jit(optax.incremental_update)(state.model.params, state.target_params, tau)
     return state.replace(target_params=moved)
 
 
 @jax.jit
-def policy(
-    model: Model, obs: np.ndarray, key: jax.Array, epsilon: float, step: int = 0
-) -> jax.Array:
-    """Epsilon-greedy actions."""
+def epsilon_greedy(model: Model, obs: Any, key: jax.Array, epsilon: float, step: int) -> jax.Array:
     explore_key, action_key = jax.random.split(jax.random.fold_in(key, step))
     q = model.q_values(obs)
     random_actions = jax.random.randint(action_key, (len(q),), 0, q.shape[1])
     explores = jax.random.uniform(explore_key, (len(q),)) < epsilon
     return jnp.where(explores, random_actions, q.argmax(axis=1))
+
+
+def policy(args: Args, model: Model, obs: Any, key: jax.Array) -> jax.Array:
+    """Actions in an evaluation."""
+    return epsilon_greedy(model, obs, key, args.end_e, 0)
 
 
 def linear_schedule(start: float, end: float, duration: float, step: int) -> float:
@@ -313,120 +302,90 @@ def epsilon_at(args: Args, step: int) -> float:
     return linear_schedule(args.start_e, args.end_e, duration, step)
 
 
-def update_steps(args: Args, step: int) -> range:
-    """The steps that earn a call of `update` in the round that starts at `step`."""
-    after = max(step, args.learning_starts, args.num_envs)  # the first round has nothing to sample
-    period = args.train_frequency * args.updates_per_call
-    return range((after // period + 1) * period, step + args.num_envs + 1, period)
-
-
+@dataclass
 class Actor:
+    """What acting carries from step to step. All of it is in the checkpoints."""
+
+    key: jax.Array
+    actions: jax.Array | None = None  # for the next step
+
+
+def init_actor(args: Args, envs: Envs) -> Actor:
+    return Actor(key=jax.random.fold_in(jax.random.key(args.seed), 1))
+
+
+def collect(args: Args, envs: Envs, model: Model, actor: Actor, step: int) -> Step:
     """Chooses each action one round ahead, so the device learns while the environments step."""
-
-    def __init__(self, args: Args, envs: Envs, run: Run, model: Model) -> None:
-        end_e = min(args.end_e * args.exploration_spread**run.actor_rank, 1)
-        self.args, self.envs, self.timed = replace(args, end_e=end_e), envs, run.timed
-        self.key = jax.random.fold_in(jax.random.key(args.seed), 1)
-        self.actions = policy(model, envs.obs, self.key, epsilon_at(args, 0), 0)
-
-    def collect(self, model: Model, step: int) -> Step:
-        with self.timed("acting"):
-            actions = np.asarray(self.actions)
-        with self.timed("environments"):
-            new = self.envs.step(actions)
-        with self.timed("acting"):
-            step += self.envs.num_envs
-            epsilon = epsilon_at(self.args, step)
-            self.actions = policy(model, self.envs.obs, self.key, epsilon, step % 2**31)
-        clip = self.args.clip_rewards
-        clips = clip == "always" or (clip == "atari" and self.envs.is_atari)
-        return new._replace(rewards=np.sign(new.rewards)) if clips else new
+    if actor.actions is None:
+        actor.actions = epsilon_greedy(model, envs.obs, actor.key, epsilon_at(args, step), 0)
+    new = envs.step(actor.actions)
+    step += envs.num_envs
+    actor.actions = epsilon_greedy(model, envs.obs, actor.key, epsilon_at(args, step), step % 2**31)
+    if args.clip_rewards == "always" or (args.clip_rewards == "atari" and envs.is_atari):
+        new = new._replace(rewards=np.sign(new.rewards))
+    return new
 
 
-def make_envs(args: Args, num_envs: int) -> Envs:
+def make_envs(args: Args, **options: Any) -> Envs:
+    """For training, evaluation and videos alike. `options` are their number, seed and so on."""
     return frugalrl.make_envs(
         args.env_id,
-        num_envs,
-        args.seed,
         actions="discrete",
-        max_episode_steps=args.max_episode_steps,
         episodic_life=args.episodic_life,
         frame_size=args.frame_size,
         frame_stack=args.frame_stack,
+        **options,
     )
 
 
-def make_actor(args: Args, run: Run, model: Model) -> Actor:
-    """On Ray, where each actor has its own --seed."""
-    return Actor(args, make_envs(args, args.num_envs), run, model)
-
-
-def make_replay(args: Args, envs: Envs) -> Replay:
+def make_replay(args: Args, spec: Spec) -> Replay:
     return Replay(
         args.buffer_size,
-        envs.obs.shape[1:],
-        jax.dtypes.canonicalize_dtype(envs.obs.dtype),  # the network sees no more than 32 bits
-        stacked=envs.stacked,
-        compress=args.compress_replay and envs.obs.ndim > 2,
+        spec.obs,
+        compress=args.compress_replay and len(spec.obs.shape) > 1,
         alpha=args.priority_alpha if args.prioritized_replay else 0,
+        batch_size=args.batch_size,
+        updates_per_call=args.updates_per_call,
+        n_step=args.n_step,
+        gamma=args.gamma,
         seed=args.seed,
     )
 
 
-def lower_update(args: Args, envs: Envs) -> jax.stages.Lowered:
-    """The update on shapes alone, from which the memory is planned."""
-    state = init_state.eval_shape(args, envs.num_actions, envs.obs)
-    batch = make_replay(args, envs).blank_batch(args.updates_per_call * args.batch_size)
-    return update.lower(args, state, batch)
+def times_due(args: Args, steps: range, frequency: int) -> int:
+    return sum(step > args.learning_starts and step % frequency == 0 for step in steps)
+
+
+ALGORITHM = frugalrl.Algorithm(
+    make_envs=make_envs,
+    make_store=make_replay,
+    init_state=init_state,
+    update=update,
+    policy=policy,
+    acts_ahead=True,
+)
 
 
 def train(args: Args) -> None:
-    with make_envs(args, args.num_envs) as envs, Run(args, envs) as run:
-        run.plan_memory(lower_update, make_replay)
-        state = frugalrl.call_once(init_state, args, envs.num_actions, envs.obs)
-        replay, actor = make_replay(args, envs), Actor(args, envs, run, state.model)
-        state = run.restore(state, replay=replay, actor=actor)
-        actors = run.actors(actor, make_actor, replay, state.model)
-        eval_policy = partial(policy, epsilon=args.end_e)
-        run.evaluate_if_due(eval_policy, state.model)  # one that a stop cut short
-        fits_pixels = envs.obs.ndim > 2 and (args.normalize_pixels or envs.obs.dtype != np.uint8)
+    with frugalrl.open_run(args, ALGORITHM) as run:
+        state = run.state(init_state)  # new, or from the checkpoint
+        replay = run.store("replay", make_replay(args, run.spec))
+        actors = run.actors(init_actor, collect, spread={"end_e": args.exploration_spread})
 
-        while run.keep_going(state):
-            due = update_steps(args, run.paid_steps)
-            if due and run.updates == 0 and fits_pixels:
-                state = state.replace(model=fit_pixel_statistics(state.model, replay))
-
-            with run.timed("replay"):  # the batches are decompressed while the environments step
-                beta = linear_schedule(args.priority_beta, 1, args.total_timesteps, run.step)
-                draw = partial(replay.prefetch, n_step=args.n_step, gamma=args.gamma, beta=beta)
-                prefetched = [draw(args.updates_per_call * args.batch_size) for _ in due]
-            new = actors.collect(state.model)  # adds a step of the environments to the replay
-
-            losses = []
-            for step in due:
-                with run.timed("replay"):  # popped, so that a later batch can reuse the memory
-                    batch = prefetched.pop(0).result()
-                with run.timed("transfer"):
-                    obs, next_obs = jax.device_put((batch.obs, batch.next_obs))
-                    batch = batch._replace(obs=obs, next_obs=next_obs)
-                with run.timed("updates"):
-                    state, errors, metrics = update(args, state, batch)
-                    if step % args.target_network_frequency < due.step:
-                        state = update_target(args, state)
-                replay.defer_priorities(batch.indices, errors)  # JAX has only started the update
-                losses.append(metrics)
-
-            sizes = {"replay/size": len(replay), "replay/bytes": replay.nbytes}
-            gauges = {"charts/epsilon": epsilon_at(args, run.step), **sizes}
-            run.record(new, losses, gauges, updates=len(losses) * args.updates_per_call)
-            run.evaluate_if_due(eval_policy, state.model)
-
-
-def evaluate(args: Args) -> None:
-    with make_envs(args, 1) as envs:
-        untrained = frugalrl.call_once(init_state, args, envs.num_actions, envs.obs).model
-        frugalrl.evaluate_saved(args, envs, partial(policy, epsilon=args.end_e), untrained)
+        while run.keep_going(state):  # logs, evaluates and saves when it is time to
+            beta = linear_schedule(args.priority_beta, 1, args.total_timesteps, run.step)
+            replay.add_steps(actors.collect(state.model))
+            updates_due = times_due(args, run.new_steps, args.train_frequency)
+            for batch in replay.batches(updates_due, beta=beta):
+                if run.updates == 0 and batch.obs.ndim > 2:
+                    state = state.replace(model=fit_pixel_statistics(args, state.model, replay))
+                state, td_errors, metrics = update(args, state, batch)
+                replay.defer_priorities(batch.indices, td_errors)
+                run.log(metrics)
+            if moves := times_due(args, run.new_steps, args.target_network_frequency):
+                state = update_target(args, state, moves)
+            run.log({"charts/epsilon": epsilon_at(args, run.step)}, average=False)
 
 
 if __name__ == "__main__":
-    frugalrl.main(Args, PRESETS, train, evaluate)
+    frugalrl.main(Args, PRESETS, train, algorithm=ALGORITHM)

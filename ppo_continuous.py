@@ -18,13 +18,13 @@ import optax
 from flax import struct
 
 import frugalrl
-from frugalrl import Count, Envs, Fraction, NonNegative, Positive, Run, Step, UsageError
+from frugalrl import ArraySpec, Count, Envs, Fraction, NonNegative, Positive, Spec, UsageError
 
 Size = Annotated[int, frugalrl.Range(1, 10**9, "from 1 to 1e9")]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Args(frugalrl.RunArgs):
+class Args(frugalrl.AlgorithmArgs):
     """Train PPO. All steps are agent steps, summed over the environments, but for --num-steps."""
 
     env_id: str = "HalfCheetah-v4"
@@ -226,8 +226,8 @@ class State(struct.PyTreeNode):
     key: jax.Array
 
 
-class Rollout(NamedTuple):
-    """Each is [steps, envs, ...]."""
+class Transition(NamedTuple):
+    """Each is [envs, ...] when it is collected, and [steps, envs, ...] in a rollout."""
 
     obs: Any
     actions: Any  # as sampled, before any clipping
@@ -277,17 +277,19 @@ def make_optimizer(args: Args, learning_rate: Any) -> optax.GradientTransformati
     return optax.chain(decay, optax.flatten(optax.chain(clip, optimizer)))
 
 
-@partial(jax.jit, static_argnames="args")
-def init_state(args: Args, obs: np.ndarray, bounds: np.ndarray) -> State:
-    def no_moments(*shape: int) -> Moments:
-        return Moments(jnp.zeros(shape), jnp.ones(shape), jnp.zeros(()))
+def init_state(args: Args, spec: Spec) -> State:
+    def no_moments(shape: tuple[int, ...]) -> Moments:
+        return Moments(mean=jnp.zeros(shape), var=jnp.ones(shape), count=jnp.zeros(()))
 
     key, init_key = jax.random.split(jax.random.key(args.seed))
-    network = ActorCritic(args, bounds.shape[1])
-    params = network.init(init_key, obs[:1])
-    model = Model(network, params, no_moments(obs.shape[1]), jnp.asarray(bounds))
+    network = ActorCritic(args, spec.num_actions)
+    params = network.init(init_key, spec.first_obs)
     return State(
-        model, make_optimizer(args, 0).init(params), no_moments(), jnp.zeros(len(obs)), key
+        model=Model(network, params, no_moments(spec.obs.shape), jnp.asarray(spec.action_bounds)),
+        opt_state=make_optimizer(args, 0).init(params),
+        return_moments=no_moments(()),
+        running_returns=jnp.zeros(args.num_envs),
+        key=key,
     )
 
 
@@ -296,8 +298,8 @@ def log_density(mean: jax.Array, log_std: jax.Array, actions: jax.Array) -> jax.
     return jnp.sum(-(distances**2 + jnp.log(2 * jnp.pi)) / 2 - log_std, axis=1)
 
 
-def scale_rewards(args: Args, state: State, rollout: Rollout) -> tuple[State, jax.Array]:
-    def add(returns: jax.Array, step: Rollout) -> tuple[jax.Array, jax.Array]:
+def scale_rewards(args: Args, state: State, rollout: Transition) -> tuple[State, jax.Array]:
+    def add(returns: jax.Array, step: Transition) -> tuple[jax.Array, jax.Array]:
         returns = jnp.where(step.starts, 0, args.gamma * returns) + step.rewards
         return returns, returns
 
@@ -309,7 +311,7 @@ def scale_rewards(args: Args, state: State, rollout: Rollout) -> tuple[State, ja
     return state.replace(return_moments=moments, running_returns=running_returns), rewards
 
 
-def gae(args: Args, rollout: Rollout, values: jax.Array, next_values: jax.Array) -> jax.Array:
+def gae(args: Args, rollout: Transition, values: jax.Array, next_values: jax.Array) -> jax.Array:
     """Only death is worth 0. A time limit or a restart ends the sum, but keeps the next value."""
 
     def add(later: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
@@ -321,8 +323,8 @@ def gae(args: Args, rollout: Rollout, values: jax.Array, next_values: jax.Array)
     return jax.lax.scan(add, jnp.zeros_like(values[0]), (errors, rollout.starts), reverse=True)[1]
 
 
-def ppo_loss(args: Args, model: Model, samples: Samples, clip: Any) -> tuple[jax.Array, Any]:
-    mean, log_std, values = model.outputs(samples.obs)
+def ppo_loss(params: Any, args: Args, model: Model, samples: Samples, clip: Any) -> tuple[Any, Any]:
+    mean, log_std, values = model.replace(params=params).outputs(samples.obs)
     log_ratios = log_density(mean, log_std, samples.actions) - samples.log_probs
     ratios, advantages = jnp.exp(log_ratios), samples.advantages
     if args.norm_adv and len(advantages) > 1:
@@ -335,7 +337,7 @@ def ppo_loss(args: Args, model: Model, samples: Samples, clip: Any) -> tuple[jax
         held = samples.values + jnp.clip(values - samples.values, -clip, clip)
         errors = jnp.maximum(errors, (held - samples.returns) ** 2)
     value_loss = errors.mean() / 2
-    entropy = jnp.sum(log_std[0] + jnp.log(2 * jnp.pi * jnp.e) / 2)
+    entropy = jnp.sum(log_std + jnp.log(2 * jnp.pi * jnp.e) / 2, axis=1).mean()
     return policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy, {
         "losses/policy_loss": policy_loss,
         "losses/value_loss": value_loss,
@@ -347,11 +349,13 @@ def ppo_loss(args: Args, model: Model, samples: Samples, clip: Any) -> tuple[jax
 
 
 def learning_rate_at(args: Args, progress: Any) -> Any:
-    return args.learning_rate * (1 - args.anneal_lr * (1 - args.final_lr_fraction) * progress)
+    if not args.anneal_lr:
+        return args.learning_rate
+    return args.learning_rate * (1 - (1 - args.final_lr_fraction) * progress)
 
 
-@partial(jax.jit, static_argnames="args", donate_argnames="state")
-def update(args: Args, state: State, rollout: Rollout, progress: float) -> tuple[State, Any]:
+@frugalrl.jit_update
+def update(args: Args, state: State, rollout: Transition, progress: float) -> tuple[State, Any]:
     """Advantages, epochs and minibatches. `progress` goes from 0 to 1 over the run."""
     state, rewards = scale_rewards(args, state, rollout)
     rollout = rollout._replace(rewards=rewards)
@@ -359,22 +363,20 @@ def update(args: Args, state: State, rollout: Rollout, progress: float) -> tuple
     mean, log_std, old_values = state.model.outputs(flat.obs)
     old_log_probs = log_density(mean, log_std, flat.actions)
     optimizer = make_optimizer(args, learning_rate_at(args, progress))
-    clip = args.clip_coef * (1 - args.anneal_clip * progress)
+    clip = args.clip_coef * (1 - progress) if args.anneal_clip else args.clip_coef
 
     def estimate(model: Model) -> Samples:
-        values = (model.outputs(obs)[2] for obs in (flat.obs, flat.next_obs))
-        now, after = (value.reshape(rewards.shape) for value in values)
-        advantages = gae(args, rollout, now, after).ravel()
-        returns = advantages + now.ravel()
+        values = model.outputs(flat.obs)[2].reshape(rewards.shape)
+        next_values = model.outputs(flat.next_obs)[2].reshape(rewards.shape)
+        advantages = gae(args, rollout, values, next_values).ravel()
+        returns = advantages + values.ravel()
         return Samples(flat.obs, flat.actions, old_log_probs, old_values, advantages, returns)
 
     def gradient_step(state: State, minibatch: Samples) -> tuple[State, Any]:
-        grads, metrics = jax.grad(
-            lambda params: ppo_loss(args, state.model.replace(params=params), minibatch, clip),
-            has_aux=True,
-        )(state.model.params)
-        changes, opt_state = optimizer.update(grads, state.opt_state, state.model.params)
-        model = state.model.replace(params=optax.apply_updates(state.model.params, changes))
+        model, loss_gradient = state.model, jax.grad(ppo_loss, has_aux=True)
+        grads, metrics = loss_gradient(model.params, args, model, minibatch, clip)
+        updates, opt_state = optimizer.update(grads, state.opt_state, model.params)
+        model = model.replace(params=optax.apply_updates(model.params, updates))
         return state.replace(model=model, opt_state=opt_state), metrics
 
     def epoch(carry: tuple[State, Any]) -> tuple[State, Any]:
@@ -384,9 +386,8 @@ def update(args: Args, state: State, rollout: Rollout, progress: float) -> tuple
         samples = estimate(state.model) if args.recompute_advantages else first
         minibatches = jax.tree.map(lambda x: x[order], samples)
         state, metrics = jax.lax.scan(gradient_step, state.replace(key=key), minibatches)
-        return state, jax.tree.map(jnp.mean, metrics) | {
-            "charts/epochs": before["charts/epochs"] + 1
-        }
+        metrics = jax.tree.map(jnp.mean, metrics)
+        return state, metrics | {"charts/epochs": before["charts/epochs"] + 1}
 
     def goes_on(carry: tuple[State, Any]) -> jax.Array:
         too_far = carry[1]["losses/approx_kl"] > (args.target_kl or jnp.inf)
@@ -402,7 +403,8 @@ def update(args: Args, state: State, rollout: Rollout, progress: float) -> tuple
 
 
 def to_bounds(actions: Any, bounds: Any) -> Any:
-    return bounds[:1] + (actions + 1) / 2 * (bounds[1:] - bounds[:1])
+    low, high = bounds[:1], bounds[1:]
+    return low + (actions + 1) / 2 * (high - low)
 
 
 def for_environment(args: Args, actions: Any, bounds: Any) -> Any:
@@ -411,95 +413,73 @@ def for_environment(args: Args, actions: Any, bounds: Any) -> Any:
 
 
 @jax.jit
-def sample(model: Model, obs: np.ndarray, noise: Any) -> jax.Array:
+def sample_actions(model: Model, obs: Any, noise: Any) -> jax.Array:
     mean, log_std, _ = model.outputs(obs)
     return mean + jnp.exp(log_std) * noise
 
 
-@jax.jit
-def policy(model: Model, obs: np.ndarray, key: jax.Array) -> jax.Array:
-    """Actions for the environment in an evaluation."""
-    args, shape = model.network.args, (len(obs), model.bounds.shape[1])
+@partial(jax.jit, static_argnames="args")
+def policy(args: Args, model: Model, obs: Any, key: jax.Array) -> jax.Array:
+    """Actions in an evaluation."""
+    shape = (len(obs), model.bounds.shape[1])
     noise = jax.random.normal(key, shape) if args.sample_in_eval else 0.0
-    return for_environment(args, sample(model, obs, noise), model.bounds)
+    return for_environment(args, sample_actions(model, obs, noise), model.bounds)
 
 
-def empty_rollout(args: Args, envs: Envs, zeros: Any = np.zeros) -> Rollout:
-    def array(dtype: type, *shape: int) -> Any:
-        return zeros((batch_sizes(args)[0] // args.num_envs, args.num_envs, *shape), dtype)
-
-    obs, next_obs = (array(np.float32, envs.obs.shape[1]) for _ in range(2))
-    actions = array(np.float32, envs.action_bounds.shape[1])
-    return Rollout(obs, actions, array(np.float32), next_obs, array(bool), array(bool))
-
-
+@dataclass
 class Actor:
-    """Fills the rollout a row at a time, so that a run can stop and go on at any step."""
+    """What acting carries from step to step. All of it is in the checkpoints."""
 
-    def __init__(self, args: Args, envs: Envs, run: Run) -> None:
-        self.args, self.envs, self.timed = args, envs, run.timed
-        self.rng = np.random.default_rng([args.seed, 1])
-        self.rollout, self.row = empty_rollout(args, envs), 0
-        self.starts = np.ones(envs.num_envs, bool)
-
-    def collect(self, model: Model) -> Step:
-        with self.timed("acting"):
-            noise = self.rng.standard_normal(self.rollout.actions.shape[1:], np.float32)
-            actions = np.asarray(sample(model, self.envs.obs, noise))
-        with self.timed("environments"):
-            new = self.envs.step(for_environment(self.args, actions, self.envs.action_bounds))
-        row = Rollout(new.obs, actions, new.rewards, new.next_obs, new.terminated, self.starts)
-        for column, values in zip(self.rollout, row, strict=True):
-            column[self.row] = values
-        self.row = (self.row + 1) % len(self.rollout.obs)
-        self.starts = new.terminated | new.truncated
-        return new
+    rng: np.random.Generator
 
 
-def make_envs(args: Args, num_envs: int) -> Envs:
-    return frugalrl.make_envs(
-        args.env_id,
-        num_envs,
-        args.seed,
-        actions="continuous",
-        max_episode_steps=args.max_episode_steps,
-    )
+def init_actor(args: Args, envs: Envs) -> Actor:
+    return Actor(rng=np.random.default_rng([args.seed, 1]))
 
 
-def lower_update(args: Args, envs: Envs) -> jax.stages.Lowered:
-    """The update on shapes alone, from which the memory is planned."""
-    state = init_state.eval_shape(args, envs.obs, envs.action_bounds)
-    return update.lower(args, state, empty_rollout(args, envs, jax.ShapeDtypeStruct), 0.0)
+def collect(args: Args, envs: Envs, model: Model, actor: Actor, step: int) -> Transition:
+    starts, bounds = envs.starts, envs.action_bounds
+    noise = actor.rng.standard_normal((envs.num_envs, bounds.shape[1]), np.float32)
+    actions = np.asarray(sample_actions(model, envs.obs, noise))
+    new = envs.step(for_environment(args, actions, bounds))
+    return Transition(new.obs, actions, new.rewards, new.next_obs, new.terminated, starts)
+
+
+def make_envs(args: Args, **options: Any) -> Envs:
+    """For training, evaluation and videos alike. `options` are their number, seed and so on."""
+    return frugalrl.make_envs(args.env_id, actions="continuous", **options)
+
+
+def make_rollout(args: Args, spec: Spec) -> frugalrl.Rollout:
+    number, flag = ArraySpec(dtype=np.float32), ArraySpec(dtype=bool)
+    columns = Transition(spec.obs, spec.action, number, spec.obs, terminated=flag, starts=flag)
+    num_steps = batch_sizes(args)[0] // args.num_envs
+    return frugalrl.Rollout(columns, num_steps=num_steps, num_envs=args.num_envs)
+
+
+ALGORITHM = frugalrl.Algorithm(
+    make_envs=make_envs,
+    make_store=make_rollout,
+    init_state=init_state,
+    update=update,
+    policy=policy,
+)
 
 
 def train(args: Args) -> None:
-    with make_envs(args, args.num_envs) as envs, Run(args, envs) as run:
-        run.plan_memory(lower_update)
-        state = frugalrl.call_once(init_state, args, envs.obs, envs.action_bounds)
-        actor = Actor(args, envs, run)
-        state = run.restore(state, actor=actor)
-        actor.starts[:] = True  # after a resume too
-        run.evaluate_if_due(policy, state.model)  # one that a stop cut short
+    with frugalrl.open_run(args, ALGORITHM) as run:
+        state = run.state(init_state)  # new, or from the checkpoint
+        rollout = run.store("rollout", make_rollout(args, run.spec))
+        actors = run.actors(init_actor, collect)
 
-        while run.keep_going(state):
-            new, losses = actor.collect(state.model), []
-            progress = run.updates * actor.rollout.rewards.size / args.total_timesteps
-            if actor.row == 0:
-                with run.timed("updates"):  # waits, because the next step writes over the rollout
-                    state, metrics = jax.block_until_ready(
-                        update(args, state, actor.rollout, progress)
-                    )
-                losses.append(metrics)
-            run.record(new, losses, {"charts/learning_rate": learning_rate_at(args, progress)})
-            run.evaluate_if_due(policy, state.model)
-
-
-def evaluate(args: Args) -> None:
-    with make_envs(args, 1) as envs:
-        untrained = frugalrl.call_once(init_state, args, envs.obs, envs.action_bounds).model
-        frugalrl.evaluate_saved(args, envs, policy, untrained)
+        while run.keep_going(state):  # logs, evaluates and saves when it is time to
+            rollout.add_steps(actors.collect(state.model))
+            for batch in rollout.batches():  # one, when it is full
+                progress = run.updates * batch.rewards.size / args.total_timesteps
+                state, metrics = update(args, state, batch, progress)
+                run.log(metrics)
+                run.log({"charts/learning_rate": learning_rate_at(args, progress)}, average=False)
 
 
 if __name__ == "__main__":
-    jax.config.update("jax_cpu_enable_async_dispatch", False)  # each result is needed at once
-    frugalrl.main(Args, PRESETS, train, evaluate)
+    frugalrl.main(Args, PRESETS, train, algorithm=ALGORITHM)

@@ -17,12 +17,12 @@ import optax
 from flax import struct
 
 import frugalrl
-from frugalrl import Count, Envs, Fraction, Positive, Run, Step, Whole
+from frugalrl import Count, Envs, Fraction, NonNegative, Positive, Spec, Step, Whole
 from replay import Batch, Replay
 
 
 @dataclass(frozen=True, kw_only=True)
-class Args(frugalrl.ActorArgs):
+class Args(frugalrl.OffPolicyArgs):
     """Train SAC. All steps are agent steps, summed over the environments."""
 
     env_id: str = "HalfCheetah-v4"
@@ -40,7 +40,7 @@ class Args(frugalrl.ActorArgs):
     gamma: Fraction = 0.99
     """the discount"""
     n_step: Count = 1
-    """rewards summed before bootstrapping"""
+    """rewards summed before bootstrapping; the steps between earn no entropy"""
     policy_lr: Positive = 1e-3
     """Adam's step size for the actor"""
     q_lr: Positive = 1e-3
@@ -77,6 +77,8 @@ class Args(frugalrl.ActorArgs):
     """tune the temperature until the policy has the target entropy"""
     target_entropy: Annotated[float, frugalrl.Range(-100, 0.69, "from -100 to 0.69")] = -1.0
     """for each dimension of the action; a uniform one has 0.693"""
+    exploration_noise: NonNegative = 1.0
+    """multiply the policy's deviation by this while collecting"""
     exploration_spread: Positive = 1.0
     """the last Ray actor's noise, as a multiple of the first's; a geometric ladder between"""
 
@@ -157,15 +159,15 @@ def make_optimizer(args: Args, rate: float) -> optax.GradientTransformation:
     return optax.adam(args.learning_rate or rate)
 
 
-@partial(jax.jit, static_argnames="args")
-def init_state(args: Args, obs: np.ndarray, bounds: np.ndarray) -> State:
+def init_state(args: Args, spec: Spec) -> State:
     key, actor_key, q_key = jax.random.split(jax.random.key(args.seed), 3)
-    network = ActorNetwork(args.hidden_sizes, bounds.shape[1])
-    params = network.init(actor_key, obs[:1])
-    q_params = QNetwork(args.hidden_sizes, args.layer_norm).init(q_key, obs[:1], bounds[:1])
+    obs, bounds = spec.first_obs, jnp.asarray(spec.action_bounds)
+    network = ActorNetwork(args.hidden_sizes, spec.num_actions)
+    params = network.init(actor_key, obs)
+    q_params = QNetwork(args.hidden_sizes, args.layer_norm).init(q_key, obs, spec.action.zeros(1))
     log_alpha = jnp.log(jnp.float32(args.alpha))
     return State(
-        model=Model(network, params, jnp.asarray(bounds)),
+        model=Model(network, params, bounds),
         q_params=q_params,
         target_q_params=q_params,
         log_alpha=log_alpha,
@@ -210,42 +212,40 @@ def alpha_loss(log_alpha: jax.Array, entropy: jax.Array, target: float) -> jax.A
 
 
 def update_actor(args: Args, batch: Batch, noise: jax.Array, state: State) -> State:
-    (loss, entropy), grads = jax.value_and_grad(actor_loss, has_aux=True)(
-        state.model.params, args, state, batch, noise
-    )
-    changes, opt_state = make_optimizer(args, args.policy_lr).update(grads, state.opt_state)
-    model = state.model.replace(params=optax.apply_updates(state.model.params, changes))
+    loss_and_grads = jax.value_and_grad(actor_loss, has_aux=True)
+    (loss, entropy), grads = loss_and_grads(state.model.params, args, state, batch, noise)
+    updates, opt_state = make_optimizer(args, args.policy_lr).update(grads, state.opt_state)
+    model = state.model.replace(params=optax.apply_updates(state.model.params, updates))
 
     target = args.target_entropy * noise.shape[1]
     temperature_loss, grad = jax.value_and_grad(alpha_loss)(state.log_alpha, entropy, target)
-    change, alpha_opt_state = make_optimizer(args, args.q_lr).update(grad, state.alpha_opt_state)
+    step, alpha_opt_state = make_optimizer(args, args.q_lr).update(grad, state.alpha_opt_state)
     return state.replace(
         model=model,
         opt_state=opt_state,
-        log_alpha=optax.apply_updates(state.log_alpha, change)
-        if args.autotune
-        else state.log_alpha,
+        log_alpha=state.log_alpha + step if args.autotune else state.log_alpha,
         alpha_opt_state=alpha_opt_state,
         actor_metrics=actor_metrics(loss, temperature_loss, entropy),
     )
 
 
-def update_once(args: Args, state: State, batch: Batch) -> tuple[State, tuple[jax.Array, Any]]:
+@frugalrl.jit_update
+def update(args: Args, state: State, batch: Batch) -> tuple[State, jax.Array, dict[str, jax.Array]]:
+    """Returns the new state, each |TD error|, and metrics."""
     key = jax.random.fold_in(state.key, state.updates)
     target_noise, actor_noise = jax.random.normal(key, (2, *batch.actions.shape))
     targets = td_targets(args, state, batch, target_noise)
-    (loss, q), grads = jax.value_and_grad(critic_loss, has_aux=True)(
-        state.q_params, args, batch, targets
-    )
-    changes, q_opt_state = make_optimizer(args, args.q_lr).update(grads, state.q_opt_state)
-    q_params = optax.apply_updates(state.q_params, changes)
-    tau = args.tau * (state.updates % args.target_network_frequency == 0)
+    loss_and_grads = jax.value_and_grad(critic_loss, has_aux=True)
+    (loss, q), grads = loss_and_grads(state.q_params, args, batch, targets)
+    updates, q_opt_state = make_optimizer(args, args.q_lr).update(grads, state.q_opt_state)
+    q_params = optax.apply_updates(state.q_params, updates)
+    tau = jnp.where(state.updates % args.target_network_frequency == 0, args.tau, 0)
     moved = optax.incremental_update(q_params, state.target_q_params, tau)
     state = state.replace(q_params=q_params, q_opt_state=q_opt_state, target_q_params=moved)
+
     is_due = state.updates % args.policy_frequency == 0
-    state = jax.lax.cond(
-        is_due, partial(update_actor, args, batch, actor_noise), lambda s: s, state
-    )
+    with_new_actor = partial(update_actor, args, batch, actor_noise)
+    state = jax.lax.cond(is_due, with_new_actor, lambda s: s, state)
     errors = jnp.abs(q - targets[None])
     metrics = {
         "losses/qf1_loss": jnp.mean(batch.weights * errors[0] ** 2),
@@ -256,120 +256,96 @@ def update_once(args: Args, state: State, batch: Batch) -> tuple[State, tuple[ja
         "losses/alpha": jnp.exp(state.log_alpha),
         **state.actor_metrics,
     }
-    return state.replace(updates=state.updates + 1), (errors.mean(axis=0), metrics)
-
-
-@partial(jax.jit, static_argnames="args", donate_argnames="state")
-def update(args: Args, state: State, batch: Batch) -> tuple[State, jax.Array, dict[str, jax.Array]]:
-    """An update for each `batch_size` rows. Returns the new state, each |TD error|, and metrics."""
-    batches = jax.tree.map(lambda x: x.reshape(-1, args.batch_size, *x.shape[1:]), batch)
-    state, results = jax.lax.scan(partial(update_once, args), state, batches)
-    errors, metrics = results
-    return state, errors.ravel(), jax.tree.map(jnp.mean, metrics)
+    return state.replace(updates=state.updates + 1), errors.mean(axis=0), metrics
 
 
 def to_bounds(actions: Any, bounds: Any) -> Any:
-    return bounds[:1] + (actions + 1) / 2 * (bounds[1:] - bounds[:1])
+    low, high = bounds[:1], bounds[1:]
+    return low + (actions + 1) / 2 * (high - low)
 
 
 @jax.jit
-def policy(model: Model, obs: np.ndarray, key: jax.Array) -> jax.Array:
-    """Actions for the environment, without noise."""
-    return to_bounds(model.sample(obs, 0.0)[0], model.bounds)
+def sample_actions(model: Model, obs: Any, noise: Any) -> jax.Array:
+    actions, _ = model.sample(obs, noise)
+    return actions
 
 
-def calls_owed(args: Args, step: int, updates: int) -> int:
-    earned = int(max(step - args.learning_starts, 0) * args.updates_per_step)
-    return (earned - updates) // args.updates_per_call
+@partial(jax.jit, static_argnames="args")
+def policy(args: Args, model: Model, obs: Any, key: jax.Array) -> jax.Array:
+    """Actions in an evaluation, without noise."""
+    return to_bounds(sample_actions(model, obs, 0.0), model.bounds)
 
 
+@dataclass
 class Actor:
-    def __init__(self, args: Args, envs: Envs, run: Run) -> None:
-        self.args, self.envs, self.timed = args, envs, run.timed
-        scale = args.exploration_spread**run.actor_rank
-        self.act = jax.jit(lambda model, obs, noise: model.sample(obs, scale * noise)[0])
-        self.rng = np.random.default_rng([args.seed, 1])
+    """What acting carries from step to step. All of it is in the checkpoints."""
 
-    def collect(self, model: Model, step: int) -> Step:
-        args, envs = self.args, self.envs
-        shape = (envs.num_envs, envs.action_bounds.shape[1])
-        with self.timed("acting"):
-            if step < args.learning_starts:
-                actions = self.rng.uniform(-1, 1, shape)
-            else:
-                noise = self.rng.standard_normal(shape, np.float32)
-                actions = np.asarray(self.act(model, envs.obs, noise))
-        with self.timed("environments"):
-            new = envs.step(to_bounds(actions, envs.action_bounds))
-        return new._replace(actions=actions)
+    rng: np.random.Generator
 
 
-def make_envs(args: Args, num_envs: int) -> Envs:
-    return frugalrl.make_envs(
-        args.env_id,
-        num_envs,
-        args.seed,
-        actions="continuous",
-        max_episode_steps=args.max_episode_steps,
-    )
+def init_actor(args: Args, envs: Envs) -> Actor:
+    return Actor(rng=np.random.default_rng([args.seed, 1]))
 
 
-def make_actor(args: Args, run: Run, model: Model) -> Actor:
-    """On Ray, where each actor has its own --seed."""
-    return Actor(args, make_envs(args, args.num_envs), run)
+def collect(args: Args, envs: Envs, model: Model, actor: Actor, step: int) -> Step:
+    shape = (envs.num_envs, envs.action_bounds.shape[1])
+    if step < args.learning_starts:
+        actions = actor.rng.uniform(-1, 1, shape)
+    else:
+        noise = args.exploration_noise * actor.rng.standard_normal(shape, np.float32)
+        actions = np.asarray(sample_actions(model, envs.obs, noise))
+    new = envs.step(to_bounds(actions, envs.action_bounds))
+    return new._replace(actions=actions)
 
 
-def make_replay(args: Args, envs: Envs) -> Replay:
+def make_envs(args: Args, **options: Any) -> Envs:
+    """For training, evaluation and videos alike. `options` are their number, seed and so on."""
+    return frugalrl.make_envs(args.env_id, actions="continuous", **options)
+
+
+def make_replay(args: Args, spec: Spec) -> Replay:
     return Replay(
         args.buffer_size,
-        envs.obs.shape[1:],
-        action_shape=envs.action_bounds.shape[1:],
-        action_dtype=np.float32,
+        spec.obs,
+        action_shape=spec.action.shape,
+        action_dtype=spec.action.dtype,
         alpha=args.priority_alpha if args.prioritized_replay else 0,
+        batch_size=args.batch_size,
+        updates_per_call=args.updates_per_call,
+        n_step=args.n_step,
+        gamma=args.gamma,
         seed=args.seed,
     )
 
 
-def lower_update(args: Args, envs: Envs) -> jax.stages.Lowered:
-    """The update on shapes alone, from which the memory is planned."""
-    state = init_state.eval_shape(args, envs.obs, envs.action_bounds)
-    batch = make_replay(args, envs).blank_batch(args.updates_per_call * args.batch_size)
-    return update.lower(args, state, batch)
+def updates_due(args: Args, steps: range) -> float:
+    return args.updates_per_step * sum(step > args.learning_starts for step in steps)
+
+
+ALGORITHM = frugalrl.Algorithm(
+    make_envs=make_envs,
+    make_store=make_replay,
+    init_state=init_state,
+    update=update,
+    policy=policy,
+)
 
 
 def train(args: Args) -> None:
-    with make_envs(args, args.num_envs) as envs, Run(args, envs) as run:
-        run.plan_memory(lower_update, make_replay)
-        state = frugalrl.call_once(init_state, args, envs.obs, envs.action_bounds)
-        replay, actor = make_replay(args, envs), Actor(args, envs, run)
-        state = run.restore(state, replay=replay, actor=actor)
-        actors = run.actors(actor, make_actor, replay, state.model)
-        run.evaluate_if_due(policy, state.model)  # one that a stop cut short
+    with frugalrl.open_run(args, ALGORITHM) as run:
+        state = run.state(init_state)  # new, or from the checkpoint
+        replay = run.store("replay", make_replay(args, run.spec))
+        spread = {"exploration_noise": args.exploration_spread}
+        actors = run.actors(init_actor, collect, spread)  # here, or on Ray
 
-        while run.keep_going(state):
-            new = actors.collect(state.model)  # adds a step of the environments to the replay
-            losses = []
-            for _ in range(calls_owed(args, run.paid_steps + args.num_envs, run.updates)):
-                with run.timed("replay"):
-                    size = args.updates_per_call * args.batch_size
-                    beta = np.interp(run.step, [0, args.total_timesteps], [args.priority_beta, 1])
-                    batch = replay.sample(size, n_step=args.n_step, gamma=args.gamma, beta=beta)
-                with run.timed("updates"):
-                    state, errors, metrics = jax.block_until_ready(update(args, state, batch))
-                replay.defer_priorities(batch.indices, errors)
-                losses.append(metrics)
-
-            gauges = {"replay/size": len(replay), "replay/bytes": replay.nbytes}
-            run.record(new, losses, gauges, updates=len(losses) * args.updates_per_call)
-            run.evaluate_if_due(policy, state.model)
-
-
-def evaluate(args: Args) -> None:
-    with make_envs(args, 1) as envs:
-        untrained = frugalrl.call_once(init_state, args, envs.obs, envs.action_bounds).model
-        frugalrl.evaluate_saved(args, envs, policy, untrained)
+        while run.keep_going(state):  # logs, evaluates and saves when it is time to
+            beta = args.priority_beta + (1 - args.priority_beta) * run.step / args.total_timesteps
+            replay.add_steps(actors.collect(state.model))
+            for batch in replay.batches(updates_due(args, run.new_steps), beta=beta):
+                state, td_errors, metrics = update(args, state, batch)
+                replay.defer_priorities(batch.indices, td_errors)
+                run.log(metrics)
 
 
 if __name__ == "__main__":
-    jax.config.update("jax_cpu_enable_async_dispatch", False)  # each result is needed at once
-    frugalrl.main(Args, PRESETS, train, evaluate)
+    frugalrl.main(Args, PRESETS, train, algorithm=ALGORITHM)

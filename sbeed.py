@@ -18,12 +18,12 @@ from flax import struct
 from jax.scipy.special import ndtr, ndtri
 
 import frugalrl
-from frugalrl import Count, Envs, Fraction, Positive, Run, Step, Whole
-from replay import Pieces, Replay
+from frugalrl import Count, Envs, Fraction, Positive, Spec, Step, Whole
+from replay import Replay, Sequences
 
 
 @dataclass(frozen=True, kw_only=True)
-class Args(frugalrl.ActorArgs):
+class Args(frugalrl.OffPolicyArgs):
     """Train SBEED. All steps are agent steps, summed over the environments."""
 
     env_id: str = "Pendulum-v1"
@@ -47,7 +47,7 @@ class Args(frugalrl.ActorArgs):
     eta: Fraction = 0.5
     """how much of the variance the dual takes out of the loss; 1 leaves no bias"""
     n_step: Annotated[int, frugalrl.Range(1, 1000, "from 1 to 1000")] = 10
-    """k: steps in a piece of a trajectory"""
+    """k: steps in a sequence"""
     policy_lr: Positive = 1e-3
     """Adam's step size for the policy"""
     value_lr: Positive = 5e-3
@@ -57,7 +57,7 @@ class Args(frugalrl.ActorArgs):
     anneal_lr: bool = True
     """lower the step sizes in a straight line to 0 over the run"""
     batch_size: Count = 64
-    """pieces in an update"""
+    """sequences in an update"""
     learning_starts: Whole = 2_000
     """steps before the first update"""
     updates_per_step: Positive = 0.0625
@@ -131,6 +131,7 @@ class Moments(struct.PyTreeNode):
     var: jax.Array
     count: jax.Array
 
+    @jax.jit
     def including(self, rows: Any) -> "Moments":
         count, shift = self.count + len(rows), rows.mean(axis=0) - self.mean
         new = len(rows) / count
@@ -179,39 +180,43 @@ def values(args: Args, model: Model, params: Any, obs: Any) -> jax.Array:
 def make_optimizer(args: Args, progress: Any) -> optax.GradientTransformation:
     """For the policy, the value and the dual. Adam undoes the policy gradient's factor lambda."""
     rates = {"policy": args.policy_lr, "value": args.value_lr}
-    share = 1 - args.anneal_lr * progress
+    share = 1 - progress if args.anneal_lr else 1
     adams = {name: optax.adam(share * (args.learning_rate or rate)) for name, rate in rates.items()}
     return optax.multi_transform(adams, ("policy", "value", "value"))
 
 
-@partial(jax.jit, static_argnames=("args", "num_actions"))
-def init_state(args: Args, obs: np.ndarray, bounds: np.ndarray | None, num_actions: int) -> State:
+def init_state(args: Args, spec: Spec) -> State:
     policy_key, value_key, dual_key = jax.random.split(jax.random.key(args.seed), 3)
-    network = MLP(args.hidden_sizes, num_actions if bounds is None else 2 * num_actions)
-    params, size = network.init(policy_key, obs[:1]), obs.shape[1]
-    value_params = MLP(args.hidden_sizes, 1).init(value_key, obs[:1])
-    dual_inputs = jnp.zeros((1, size + args.n_step * num_actions))
+    obs, size = spec.first_obs, spec.obs.shape[0]
+    bounds = None if spec.action_bounds is None else jnp.asarray(spec.action_bounds)
+    network = MLP(args.hidden_sizes, spec.num_actions if bounds is None else 2 * spec.num_actions)
+    params = network.init(policy_key, obs)
+    value_params = MLP(args.hidden_sizes, 1).init(value_key, obs)
+    dual_inputs = jnp.zeros((1, size + args.n_step * spec.num_actions))
     dual_params = MLP(args.hidden_sizes, 1).init(dual_key, dual_inputs)
-    moments = Moments(jnp.zeros(size), jnp.ones(size), jnp.zeros(()))
-    model = Model(network, args.min_std, params, moments, jax.tree.map(jnp.asarray, bounds))
-    opt_state = make_optimizer(args, 0).init((params, value_params, dual_params))
-    return State(model, value_params, dual_params, opt_state)
+    moments = Moments(mean=jnp.zeros(size), var=jnp.ones(size), count=jnp.zeros(()))
+    return State(
+        model=Model(network, args.min_std, params, moments, bounds),
+        value_params=value_params,
+        dual_params=dual_params,
+        opt_state=make_optimizer(args, 0).init((params, value_params, dual_params)),
+    )
 
 
-def sbeed_loss(params: Any, args: Args, model: Model, pieces: Pieces) -> tuple[jax.Array, Any]:
+def sbeed_loss(params: Any, args: Args, model: Model, batch: Sequences) -> tuple[jax.Array, Any]:
     """Its gradient is the objective's for the policy and the value, and the dual loss's for rho."""
     policy_params, value_params, dual_params = params
-    policy = model.replace(params=policy_params).distribution(pieces.obs[:, :-1])
-    log_probs = policy.log_prob(pieces.actions)  # [batch, k]
-    discounts = pieces.mask * args.gamma ** jnp.arange(args.n_step)[None]
-    first, last = values(args, model, value_params, pieces.obs[:, np.array([0, -1])]).T
-    deltas = jnp.sum(discounts * (pieces.rewards - args.entropy_lambda * log_probs), axis=1)
-    deltas += jnp.where(pieces.terminated, 0, args.gamma ** pieces.mask.sum(axis=1) * last)
+    policy = model.replace(params=policy_params).distribution(batch.obs[:, :-1])
+    log_probs = policy.log_prob(batch.actions)  # [batch, k]
+    discounts = batch.mask * args.gamma ** jnp.arange(args.n_step)[None]
+    first, last = values(args, model, value_params, batch.obs[:, np.array([0, -1])]).T
+    deltas = jnp.sum(discounts * (batch.rewards - args.entropy_lambda * log_probs), axis=1)
+    deltas += jnp.where(batch.terminated, 0, args.gamma ** batch.mask.sum(axis=1) * last)
 
     # The dual learns only what rho adds to the value, so it need not chase the value's changes.
     held = jax.lax.stop_gradient
-    taken = (policy.encode(pieces.actions) * pieces.mask[..., None]).reshape(len(deltas), -1)
-    inputs = jnp.concatenate([model.normalized(pieces.obs[:, 0]), taken], axis=1)
+    taken = (policy.encode(batch.actions) * batch.mask[..., None]).reshape(len(deltas), -1)
+    inputs = jnp.concatenate([model.normalized(batch.obs[:, 0]), taken], axis=1)
     rho = held(first) + scalars(args, dual_params, inputs)
     bellman_error = jnp.mean((deltas - first) ** 2)
     objective = bellman_error - args.eta * jnp.mean((deltas - held(rho)) ** 2)
@@ -225,128 +230,106 @@ def sbeed_loss(params: Any, args: Args, model: Model, pieces: Pieces) -> tuple[j
     }
 
 
-def update_once(args: Args, progress: Any, state: State, pieces: Pieces) -> tuple[State, Any]:
+@frugalrl.jit_update
+def update(args: Args, state: State, batch: Sequences, progress: float) -> tuple[State, Any]:
+    """`progress` goes from 0 to 1 over the run."""
     params = state.model.params, state.value_params, state.dual_params
-    grads, metrics = jax.grad(sbeed_loss, has_aux=True)(params, args, state.model, pieces)
-    changes, opt_state = make_optimizer(args, progress).update(grads, state.opt_state)
-    policy_params, value_params, dual_params = optax.apply_updates(params, changes)
-    model = state.model.replace(params=policy_params)
-    return state.replace(
-        model=model, value_params=value_params, dual_params=dual_params, opt_state=opt_state
-    ), metrics
-
-
-@partial(jax.jit, static_argnames="args", donate_argnames="state")
-def update(args: Args, state: State, pieces: Pieces, progress: float) -> tuple[State, Any]:
-    """An update for each `batch_size` pieces. `progress` goes from 0 to 1 over the run."""
-    moments = state.model.obs_moments.including(pieces.obs[:, 0])
-    state = state.replace(model=state.model.replace(obs_moments=moments))
-    batches = jax.tree.map(lambda x: x.reshape(-1, args.batch_size, *x.shape[1:]), pieces)
-    state, metrics = jax.lax.scan(partial(update_once, args, progress), state, batches)
-    return state, jax.tree.map(jnp.mean, metrics)
+    grads, metrics = jax.grad(sbeed_loss, has_aux=True)(params, args, state.model, batch)
+    updates, opt_state = make_optimizer(args, progress).update(grads, state.opt_state)
+    policy_params, value_params, dual_params = optax.apply_updates(params, updates)
+    state = state.replace(
+        model=state.model.replace(params=policy_params),
+        value_params=value_params,
+        dual_params=dual_params,
+        opt_state=opt_state,
+    )
+    return state, metrics
 
 
 def to_bounds(actions: Any, bounds: Any) -> Any:
-    return actions if bounds is None else bounds[:1] + (actions + 1) / 2 * (bounds[1:] - bounds[:1])
+    if bounds is None:
+        return actions
+    low, high = bounds[:1], bounds[1:]
+    return low + (actions + 1) / 2 * (high - low)
 
 
 @jax.jit
-def sample(model: Model, obs: np.ndarray, uniform: np.ndarray) -> jax.Array:
+def sample_actions(model: Model, obs: Any, uniform: np.ndarray) -> jax.Array:
     return model.distribution(obs).sample(uniform)
 
 
-@jax.jit
-def policy(model: Model, obs: np.ndarray, key: jax.Array) -> jax.Array:
-    """The most likely actions, for the environment."""
+@partial(jax.jit, static_argnames="args")
+def policy(args: Args, model: Model, obs: Any, key: jax.Array) -> jax.Array:
+    """Actions in an evaluation: the most likely ones."""
     return to_bounds(model.distribution(obs).mode(), model.bounds)
 
 
-def calls_owed(args: Args, step: int, updates: int) -> int:
-    earned = int(max(step - args.learning_starts, 0) * args.updates_per_step)
-    return (earned - updates) // args.updates_per_call
-
-
-def actions_of(envs: Envs) -> tuple[np.ndarray | None, int]:
-    """Their bounds and size, or None and their number."""
-    if envs.is_discrete:
-        return None, envs.num_actions
-    return envs.action_bounds, envs.action_bounds.shape[1]
-
-
+@dataclass
 class Actor:
-    def __init__(self, args: Args, envs: Envs, run: Run) -> None:
-        self.envs, self.timed = envs, run.timed
-        self.rng = np.random.default_rng([args.seed, 1])
+    """What acting carries from step to step. All of it is in the checkpoints."""
 
-    def collect(self, model: Model, step: int) -> Step:
-        bounds, size = actions_of(self.envs)
-        with self.timed("acting"):
-            shape = self.envs.num_envs, 1 if bounds is None else size
-            actions = np.asarray(sample(model, self.envs.obs, self.rng.random(shape, np.float32)))
-        with self.timed("environments"):
-            new = self.envs.step(to_bounds(actions, bounds))
-        return new._replace(actions=actions)
+    rng: np.random.Generator
 
 
-def make_envs(args: Args, num_envs: int) -> Envs:
-    return frugalrl.make_envs(
-        args.env_id, num_envs, args.seed, actions="either", max_episode_steps=args.max_episode_steps
-    )
+def init_actor(args: Args, envs: Envs) -> Actor:
+    return Actor(rng=np.random.default_rng([args.seed, 1]))
 
 
-def make_actor(args: Args, run: Run, model: Model) -> Actor:
-    """On Ray, where each actor has its own --seed."""
-    return Actor(args, make_envs(args, args.num_envs), run)
+def collect(args: Args, envs: Envs, model: Model, actor: Actor, step: int) -> Step:
+    bounds = None if envs.is_discrete else envs.action_bounds
+    shape = (envs.num_envs, 1 if bounds is None else bounds.shape[1])
+    actions = np.asarray(sample_actions(model, envs.obs, actor.rng.random(shape, np.float32)))
+    new = envs.step(to_bounds(actions, bounds))
+    return new._replace(actions=actions)
 
 
-def make_replay(args: Args, envs: Envs) -> Replay:
+def make_envs(args: Args, **options: Any) -> Envs:
+    """For training, evaluation and videos alike. `options` are their number, seed and so on."""
+    return frugalrl.make_envs(args.env_id, actions="either", **options)
+
+
+def make_replay(args: Args, spec: Spec) -> Replay:
     return Replay(
         args.buffer_size,
-        envs.obs.shape[1:],
-        action_shape=() if envs.is_discrete else envs.action_bounds.shape[1:],
-        action_dtype=np.int32 if envs.is_discrete else np.float32,
+        spec.obs,
+        action_shape=spec.action.shape,
+        action_dtype=spec.action.dtype,
+        batch_size=args.batch_size,
+        updates_per_call=args.updates_per_call,
+        n_step=args.n_step,
+        sequences=True,
         seed=args.seed,
     )
 
 
-def lower_update(args: Args, envs: Envs) -> jax.stages.Lowered:
-    """The update on shapes alone, from which the memory is planned."""
-    state = init_state.eval_shape(args, envs.obs, *actions_of(envs))
-    size = args.updates_per_call * args.batch_size
-    return update.lower(args, state, make_replay(args, envs).blank_pieces(size, args.n_step), 0.0)
+def updates_due(args: Args, steps: range) -> float:
+    return args.updates_per_step * sum(step > args.learning_starts for step in steps)
+
+
+ALGORITHM = frugalrl.Algorithm(
+    make_envs=make_envs,
+    make_store=make_replay,
+    init_state=init_state,
+    update=update,
+    policy=policy,
+)
 
 
 def train(args: Args) -> None:
-    with make_envs(args, args.num_envs) as envs, Run(args, envs) as run:
-        run.plan_memory(lower_update, make_replay)
-        state = frugalrl.call_once(init_state, args, envs.obs, *actions_of(envs))
-        replay, actor = make_replay(args, envs), Actor(args, envs, run)
-        state = run.restore(state, replay=replay, actor=actor)
-        actors = run.actors(actor, make_actor, replay, state.model)
-        run.evaluate_if_due(policy, state.model)  # one that a stop cut short
+    with frugalrl.open_run(args, ALGORITHM) as run:
+        state = run.state(init_state)  # new, or from the checkpoint
+        replay = run.store("replay", make_replay(args, run.spec))
+        actors = run.actors(init_actor, collect)  # here, or on Ray
 
-        while run.keep_going(state):
-            new = actors.collect(state.model)  # adds a step of the environments to the replay
-            losses, progress = [], run.step / args.total_timesteps
-            for _ in range(calls_owed(args, run.paid_steps + args.num_envs, run.updates)):
-                with run.timed("replay"):
-                    size = args.updates_per_call * args.batch_size
-                    pieces = replay.sample_pieces(size, args.n_step)
-                with run.timed("updates"):
-                    state, metrics = jax.block_until_ready(update(args, state, pieces, progress))
-                losses.append(metrics)
-
-            gauges = {"replay/size": len(replay), "replay/bytes": replay.nbytes}
-            run.record(new, losses, gauges, updates=len(losses) * args.updates_per_call)
-            run.evaluate_if_due(policy, state.model)
-
-
-def evaluate(args: Args) -> None:
-    with make_envs(args, 1) as envs:
-        untrained = frugalrl.call_once(init_state, args, envs.obs, *actions_of(envs)).model
-        frugalrl.evaluate_saved(args, envs, policy, untrained)
+        while run.keep_going(state):  # logs, evaluates and saves when it is time to
+            progress = run.step / args.total_timesteps
+            replay.add_steps(actors.collect(state.model))
+            for batch in replay.batches(updates_due(args, run.new_steps)):
+                moments = state.model.obs_moments.including(batch.obs[:, 0])
+                state = state.replace(model=state.model.replace(obs_moments=moments))
+                state, metrics = update(args, state, batch, progress)
+                run.log(metrics)
 
 
 if __name__ == "__main__":
-    jax.config.update("jax_cpu_enable_async_dispatch", False)  # each result is needed at once
-    frugalrl.main(Args, PRESETS, train, evaluate)
+    frugalrl.main(Args, PRESETS, train, algorithm=ALGORITHM)

@@ -1,11 +1,13 @@
 import json
 import os
+import runpy
 import shlex
 import signal
 import struct
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import av
@@ -13,8 +15,9 @@ import numpy as np
 import pytest
 
 import dqn_atari
-from frugalrl import Run
-from frugalrl.cli.main import read_args
+from frugalrl.cli.main import evaluate_only
+from frugalrl.cli.settings import read_args
+from frugalrl.run.lifecycle import Lifecycle
 from frugalrl.storage.checkpoints import Checkpoints
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -35,19 +38,46 @@ def train(flags, run_dir="run", script=dqn_atari):
     return Path(run_dir)
 
 
-def train_until(step, flags, run_dir="run", script=dqn_atari):
-    """Train in this process, which gets a SIGTERM in the round that reaches `step`."""
-    record = Run.record
+def evaluate(flags, script=dqn_atari):
+    evaluate_only(script.ALGORITHM, parse(flags, script))
 
-    def record_then_signal(run, *args, **options):
-        record(run, *args, **options)
-        if run.step >= step:
+
+@contextmanager
+def stopped_at(step):
+    """What trains in this block gets a SIGTERM in the round that reaches `step`."""
+    add_steps = Lifecycle.add_steps
+
+    def add_then_signal(life, *steps):
+        add_steps(life, *steps)
+        if life.progress.step >= step:
             signal.raise_signal(signal.SIGTERM)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit, match="143"):
-        patch.setattr(Run, "record", record_then_signal)
+        patch.setattr(Lifecycle, "add_steps", add_then_signal)
+        yield
+
+
+def train_until(step, flags, run_dir="run", script=dqn_atari):
+    with stopped_at(step):
         train(flags, run_dir, script)
     return Path(run_dir)
+
+
+def run_script(path, flags):
+    """As its command would, but in this process."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", [str(path), *shlex.split(flags)])
+        runpy.run_path(str(path), run_name="__main__")
+
+
+def edited_copy(source, *edits, name="mine.py"):
+    """A copy of a script, in which the first text of each pair has become the second."""
+    text = Path(source).read_text()
+    for before, after in edits:
+        assert text.count(before) == 1, before
+        text = text.replace(before, after)
+    Path(name).write_text(text)
+    return Path(name).resolve()
 
 
 def spy_on_update(monkeypatch, spy, script=dqn_atari):
@@ -59,7 +89,6 @@ def spy_on_update(monkeypatch, spy, script=dqn_atari):
         spy(batch, result)
         return result
 
-    spying.lower = update.lower
     monkeypatch.setattr(script, "update", spying)
 
 
