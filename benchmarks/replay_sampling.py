@@ -1,11 +1,13 @@
 """The replay's bytes and sampling time on ten games, with 100,000 and 1,000,000 transitions.
 
     python benchmarks/replay_sampling.py
+    python benchmarks/replay_sampling.py readers  # the library's lz4 reader against replay.py's
 
 Each game is played at random for 16,000 steps, and that recording is added over and over. Blocks
 are compressed one by one, so the repetition does not help them.
 """
 
+import argparse
 import itertools
 import time
 
@@ -48,8 +50,35 @@ def print_row(name: str, values: np.ndarray) -> None:
     print(f"| {name} | {cells} |", flush=True)
 
 
-if __name__ == "__main__":
-    print_machine()
+def wall_and_cpu_microseconds(replay: Replay, method: str, batches: int = 32) -> np.ndarray:
+    started = np.array([time.perf_counter(), time.process_time()])
+    for _ in range(batches // 8):
+        if method == "prefetch":
+            for future in [replay.prefetch(BATCH) for _ in range(8)]:
+                future.result()
+        else:
+            for _ in range(8):
+                replay.sample(BATCH)
+    return ([time.perf_counter(), time.process_time()] - started) / (batches * BATCH) * 1e6
+
+
+def compare_readers() -> None:
+    print("| Game | Method | Library, µs | Library, CPU µs | Alone, µs | Alone, CPU µs |")
+    print("|---|---|---|---|---|---|")
+    for game in ("Pong", "MsPacman", "Enduro"):
+        recording = record(game)
+        with_library, alone = filled(recording, RECORDED_STEPS), filled(recording, RECORDED_STEPS)
+        alone._frames[()].faster_plan = None  # type: ignore[attr-defined]
+        for method in ("sample", "prefetch"):
+            times = [
+                [wall_and_cpu_microseconds(replay, method) for replay in (with_library, alone)]
+                for _ in range(21)  # in turns
+            ]
+            cells = " | ".join(f"{value:.1f}" for value in np.median(times, axis=0).ravel())
+            print(f"| {game} | `{method}` | {cells} |", flush=True)
+
+
+def compare_sizes() -> None:
     print("| Game | Bytes a transition | µs at 100,000 | µs at 1M | Ratio | µs at 1M, 5-step |")
     print("|---|---|---|---|---|---|")
     rows = []
@@ -61,3 +90,14 @@ if __name__ == "__main__":
         rows.append(np.array([large.nbytes / len(large), *np.median(times, axis=0)]))
         print_row(game, rows[-1])
     print_row("Mean", np.mean(rows, axis=0))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", nargs="?", choices=["sizes", "readers"], default="sizes")
+    what = parser.parse_args().what
+    print_machine()
+    if what == "readers":
+        compare_readers()
+    else:
+        compare_sizes()
