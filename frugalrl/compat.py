@@ -66,7 +66,7 @@ class Run:
         self._life = Lifecycle(args, [envs, *more_envs])
         self._threads: Threads | None = None
         self._fleet: Any = None
-        self._variable: StateVariable | None = None
+        self._variable = StateVariable()
         self._model: Any = None
         self._is_in_round = False
 
@@ -77,7 +77,7 @@ class Run:
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> bool:
         if self._threads:
             self._threads.close()
-        if self._is_in_round and self._variable:  # the script has left its loop
+        if self._is_in_round:  # the script has left its loop
             before = self._life.state
             self._life.state = self._variable.newest(before)
             if self._model is not None and self._model is getattr(before, "model", None):
@@ -163,7 +163,7 @@ class Run:
         self._need_folder()
         life = self._life
         life.state = state
-        self._variable = self._variable or StateVariable(sys._getframe(1), state)
+        self._variable.follow(sys._getframe(1), state)
         self._is_in_round = life.keep_going()
         if self._is_in_round and self._fleet:
             self._is_in_round = self._fleet.wait(life.stopper.is_told)

@@ -1,15 +1,18 @@
 """Whole runs of A3C, on tasks with known answers."""
 
 import copy
+import itertools
 import json
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import column, contents, parse, rows, summary, train, train_until
+from helpers import column, contents, evaluate, parse, rows, summary, train, train_until
+from tiny_envs import Catch
 
 import a3c_pseudocount as a3c
-from frugalrl import UsageError
+from frugalrl import ArraySpec, Spec, TrainingRun, UsageError
 from frugalrl.storage import trees
 
 SMALL = "--conv-channels 8 --conv-kernels 4 --conv-strides 4 --hidden-sizes 32 --eval-episodes 4"
@@ -20,21 +23,21 @@ FLAT = "--bonus-beta 0 --hidden-sizes 8 --eval-interval 0"
 @pytest.fixture
 def workers(monkeypatch):
     """Those of the last run, as they were when it had restored them and as they are now."""
-    seen, start_games = {}, a3c.Worker.start_games
+    seen, start_workers = SimpleNamespace(), TrainingRun.workers
 
-    def spying(worker):
-        start_games(worker)
-        restored = copy.deepcopy((worker.density, worker.rng, worker.best_score))
-        seen[worker] = restored
+    def spying(*given):
+        seen.now = start_workers(*given)
+        seen.restored = copy.deepcopy(list(seen.now))
+        return seen.now
 
-    monkeypatch.setattr(a3c.Worker, "start_games", spying)
+    monkeypatch.setattr(TrainingRun, "workers", spying)
     return seen
 
 
 def test_four_workers_learn_to_catch_without_compiling_for_histories(capsys):
-    compiled = a3c.gradients._cache_size()
+    compiled = a3c.gradients.jitted._cache_size()
     run = train(f"{CATCH} --total-timesteps 24000 --learning-rate 3e-3", script=a3c)
-    assert a3c.gradients._cache_size() == compiled + 1
+    assert a3c.gradients.jitted._cache_size() == compiled + 1
     scores = column(run, "charts/episodic_return")
     assert set(scores) == {-1, 1}  # no bonus in them
     assert np.mean(scores[:200]) < -0.3 < 0.8 < np.mean(scores[-200:])
@@ -42,15 +45,22 @@ def test_four_workers_learn_to_catch_without_compiling_for_histories(capsys):
     assert bonus[0] > 2 * bonus[-1] > 0
     assert max(column(run, "charts/highscore_samples")) > 0
     assert max(column(run, "charts/staleness")) > 1
-    a3c.evaluate(parse(f"--evaluate {run} --eval-episodes 50", a3c))
+    evaluate(f"--evaluate {run} --eval-episodes 50", a3c)
     assert json.loads(capsys.readouterr().out.splitlines()[-1])["mean"] > 0.7
 
 
 def test_workers_step_at_the_same_time(monkeypatch):
-    meeting, play = threading.Barrier(4, timeout=60), a3c.Worker.play
-    monkeypatch.setattr(a3c.Worker, "play", lambda *given: (meeting.wait(), play(*given))[1])
-    run = train(f"{CATCH} --total-timesteps 160 --eval-interval 0", script=a3c)
-    assert column(run, "charts/staleness") == [(0 + 1 + 2 + 3) / 4]
+    """But for the run's first five steps, which one worker plays alone while it compiles."""
+    meeting, play, calls = threading.Barrier(4, timeout=60), a3c.play, itertools.count()
+
+    def play_together(*given):
+        if next(calls) >= 5:
+            meeting.wait()
+        return play(*given)
+
+    monkeypatch.setattr(a3c, "play", play_together)
+    run = train(f"{CATCH} --total-timesteps 200 --eval-interval 0", script=a3c)
+    assert column(run, "charts/staleness") == [(0 + 0 + 1 + 2 + 3) / 5]
 
 
 def test_one_worker_is_never_stale_and_a_seed_gives_the_same_run():
@@ -72,10 +82,9 @@ def test_one_worker_goes_on_as_if_never_stopped():
 def test_each_of_four_workers_gets_its_own_state_back(model, workers):
     flags = f"{CATCH} --density-model {model} --total-timesteps 1600 --eval-interval 0"
     run = train_until(800, flags, script=a3c)
-    stopped = [(worker.density, worker.rng, worker.best_score) for worker in workers]
-    assert sum(density.seen for density, *_ in stopped) == summary(run)["global_step"]
+    stopped = list(workers.now)
+    assert sum(worker.density.seen for worker in stopped) == summary(run)["global_step"]
     assert summary(run)["updates"] * 40 == summary(run)["global_step"] < 1600
-    workers.clear()
 
     before = contents(run)
     with pytest.raises(UsageError, match="--num-workers"):
@@ -83,13 +92,14 @@ def test_each_of_four_workers_gets_its_own_state_back(model, workers):
     assert contents(run) == before
 
     assert summary(train(flags, script=a3c))["global_step"] == 1600
-    frame = a3c.small_frames(next(iter(workers)).envs.obs, stacked=False)[0]
+    first_obs, _ = Catch().reset(seed=0)
+    frame = a3c.small_frames(first_obs[None], stacked=False)[0]
 
     def what_comes_next(states):
-        return [(density.learn(frame), rng.random(), best) for density, rng, best in states]
+        return [(w.density.learn(frame), w.rng.random(), w.best_score) for w in states]
 
     expected = what_comes_next(stopped)
-    assert what_comes_next(workers.values()) == expected
+    assert what_comes_next(workers.restored) == expected
     assert len({count for count, *_ in expected}) == 4
     assert max(best for *_, best in expected) == 1
 
@@ -99,7 +109,8 @@ def test_checkpoints_and_evaluations_find_all_workers_at_rest(monkeypatch, worke
 
     def spying(path, tree):
         if path.name == "state.npz":
-            seen.append((40 * int(tree.updates), sum(worker.density.seen for worker in workers)))
+            played = sum(worker.density.seen for worker in workers.now)
+            seen.append((40 * int(tree.updates), played))
         save(path, tree)
 
     monkeypatch.setattr(trees, "save", spying)
@@ -119,7 +130,8 @@ def test_a_time_limit_is_not_death():
     more = "--gamma 0.9 --history-length 0 --learning-rate 0.02 --total-timesteps 16000"
     run = train(f"--env-id tiny_envs:Const-v0 {FLAT} --max-episode-steps 7 {more}", script=a3c)
     obs = np.ones((1, 1), np.float32)
-    untrained = a3c.init_state(parse(f"--evaluate {run}", a3c), 2, obs).model
+    spec = Spec(ArraySpec((1,)), obs, ArraySpec((), np.int32), 2, None)
+    untrained = a3c.init_state(parse(f"--evaluate {run}", a3c), spec).model
     value = trees.load(run / "best_model.npz", untrained).outputs(obs)[1]
     assert value == pytest.approx([10], rel=0.03)
 
@@ -129,17 +141,17 @@ def test_a_time_limit_is_not_death():
 )
 def test_what_counts_as_a_highscore(more, extra, monkeypatch):
     """Counter pays 1 at each of a game's 3 steps, so after the first game it sets no record."""
-    rose, play = [], a3c.Worker.play
-    monkeypatch.setattr(a3c.Worker, "play", lambda *a: rose.append(step := play(*a)) or step)
+    rose, play = [], a3c.play
+    monkeypatch.setattr(a3c, "play", lambda *a: rose.append(step := play(*a)) or step)
     flags = f"--env-id tiny_envs:Counter-v0 {FLAT} --num-workers 1 --total-timesteps 80 {more}"
     train(flags, script=a3c)
     first_game = [more != "--history-length 0"] * 3
-    assert [step[2][0] for step in rose] == first_game + [extra] * 7
+    assert [step.is_highscore[0] for step in rose] == first_game + [extra] * 7
 
 
 def test_no_return_joins_two_episodes(monkeypatch):
-    samples, pieces = [], a3c.pieces
-    monkeypatch.setattr(a3c, "pieces", lambda new, size: samples.extend(new) or pieces(new, size))
+    samples, in_batches = [], a3c.in_batches
+    monkeypatch.setattr(a3c, "in_batches", lambda *a: samples.extend(a[0]) or in_batches(*a))
     more = "--history-length 0 --gamma 0.5 --learning-rate 1e-12 --total-timesteps 480"
     run = train(f"--env-id tiny_envs:Counter-v0 {FLAT} --num-workers 2 {more}", script=a3c)
     assert set(column(run, "charts/episodic_length")) == {3}
@@ -158,8 +170,8 @@ def test_a_fault_in_a_worker_ends_the_run_and_its_threads(tmp_path):
 
 
 def test_atari_logs_raw_scores_but_learns_from_clipped_ones(monkeypatch):
-    paid, samples = [], a3c.Worker.samples
-    monkeypatch.setattr(a3c.Worker, "samples", lambda *a: paid.append(a[2].max()) or samples(*a))
+    paid, samples = [], a3c.make_samples
+    monkeypatch.setattr(a3c, "make_samples", lambda *a: paid.append(a[3].max()) or samples(*a))
     flags = "--env-id SpaceInvadersNoFrameskip-v4 --preset itsukara --num-workers 2 --episodic-life"
     more = "--hidden-sizes 8 --max-episode-steps 200 --total-timesteps 600 --eval-interval 0"
     scores = column(train(f"{flags} {more}", script=a3c), "charts/episodic_return")

@@ -11,7 +11,7 @@ import pytest
 from helpers import parse
 
 import a3c_pseudocount as a3c
-from frugalrl import Step
+from frugalrl import ArraySpec, Spec, Step
 
 
 def count_from(before, after):
@@ -174,12 +174,16 @@ def test_the_loss_and_its_gradient_by_hand():
 
 
 def test_the_shared_rmsprop_and_the_pixel_statistics_by_hand():
-    args = parse("--hidden-sizes 1 --max-grad-norm 0 --total-timesteps 80 --learning-rate 0.1", a3c)
+    flags = "--hidden-sizes 1 --max-grad-norm 0 --total-timesteps 80 --learning-rate 0.1"
+    args = parse(f"{flags} --bonus-beta 0", a3c)
     obs = np.array([[[0], [2]], [[4], [10]]], np.float32)
-    shared = a3c.Shared(first := a3c.init_state(args, 2, obs[0]))
+    spec = Spec(ArraySpec((1,)), obs[0, :1], ArraySpec((), np.int32), 2, None)
+    first = a3c.init_state(args, spec)
     grads = jax.tree.map(lambda x: np.full_like(x, 3), first.model.params)
-    assert [shared.apply(args, grads, rows) for rows in obs] == [0, 1]
-    model = shared.state.model
+    second = a3c.update(args, first, grads, obs[0])
+    third = a3c.update(args, second, grads, obs[1])
+    assert [state.updates for state in (first, second, third)] == [0, 1, 2]
+    model = third.model
     change = -0.1 * 3 / math.sqrt(0.09 + 0.1) - 0.05 * 3 / math.sqrt(0.99 * 0.09 + 0.09 + 0.1)
     for old, new in zip(*map(jax.tree.leaves, (first.model.params, model.params)), strict=True):
         np.testing.assert_allclose(new - old, change, rtol=1e-5)
@@ -193,14 +197,20 @@ def samples_of(rounds, flags=""):
     and every value is 4. So n steps and then a value are worth 2 + 2 / 2^n.
     """
     args = parse(f"--env-id tiny_envs:Const-v0 --bonus-beta 0 --gamma 0.5 {flags}", a3c)
-    with a3c.make_envs(args, 1) as envs:
-        worker = a3c.Worker(args, 0, envs, SimpleNamespace(timed=None))
+    with a3c.make_envs(args, num_envs=1, seed=0) as envs:
+        worker = a3c.init_worker(args, envs, 0)
     no, time = np.zeros(1, bool), iter(range(100))
     for marks in rounds:
-        steps = [Step([next(time)], [0], None, None, no, no, []) for _ in marks]
-        rose, lost = ([[mark == wanted] for mark in marks] for wanted in "!x")
-        ones = np.ones((len(marks), 1))
-        samples = worker.samples(steps, ones, 4 * ones, rose, lost)
+        played = [
+            a3c.Played(
+                step=Step([next(time)], [0], None, None, no, no, []),
+                next_values=np.full(1, 4.0),
+                is_highscore=[mark == "!"],
+                lost_life=[mark == "x"],
+            )
+            for mark in marks
+        ]
+        samples = a3c.make_samples(args, worker, played, np.ones((len(marks), 1)))
         yield sorted((obs, float(paid)) for obs, _, paid in samples)
 
 
@@ -225,10 +235,10 @@ def test_a_history_has_its_length_and_ends_at_a_lost_life():
 
 
 @pytest.mark.parametrize("count", [1, 4, 5, 11])
-def test_pieces_have_one_size_and_hold_each_sample_once(count):
-    pieces = a3c.pieces([(np.full(2, n), n % 2, np.float32(n)) for n in range(count)], 4)
-    assert {tuple((x.shape, x.dtype) for x in piece) for piece in pieces} == {
+def test_batches_have_one_size_and_hold_each_sample_once(count):
+    batches = a3c.in_batches([(np.full(2, n), n % 2, np.float32(n)) for n in range(count)], 4)
+    assert {tuple((x.shape, x.dtype) for x in batch) for batch in batches} == {
         (((4, 2), np.dtype(int)), ((4,), np.dtype("i4")), *[((4,), np.dtype("f4"))] * 2)
     }
-    kept = np.concatenate([piece.returns[piece.weights == 1] for piece in pieces])
+    kept = np.concatenate([batch.returns[batch.weights == 1] for batch in batches])
     assert kept.tolist() == list(range(count))

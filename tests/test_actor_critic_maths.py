@@ -1,5 +1,6 @@
 """The formulas of DDPG, TD3 and SAC against values worked out by hand."""
 
+import dataclasses
 import math
 from types import SimpleNamespace
 
@@ -12,10 +13,11 @@ from helpers import parse
 import ddpg
 import sac
 import td3
-from frugalrl import Run
+from frugalrl import ArraySpec, Spec
 from replay import Batch
 
 ONES = np.ones((2, 1), np.float32)
+SPEC = Spec(ArraySpec((1,)), ONES[:1], ArraySpec((1,)), 1, np.array([[-1.0], [1.0]]))
 BATCH = Batch(
     obs=ONES,
     actions=np.array([[0.5], [-0.5]], np.float32),
@@ -39,7 +41,7 @@ def by_hand(script, flags=""):
     The actor gives 0.5, its target -0.5. SAC's has the mean 0 and the log deviation -1.5.
     """
     args = script.Args(hidden_sizes=(), batch_size=2, **dict(flags))
-    state = script.init_state(args, ONES, np.array([[-1.0], [1.0]]))
+    state = script.init_state(args, SPEC)
     critics = linear(([[1], [2]], [0]), ([[0], [4]], [0]))
     critics = linear(([[1], [2]], [0])) if script is ddpg else critics
     state = state.replace(q_params=critics, target_q_params=jax.tree.map(lambda x: 10 * x, critics))
@@ -98,6 +100,23 @@ def test_sac():
     assert np.isfinite(state.model.sample(ONES, 1000 * ONES)[1]).all()  # where tanh is exactly 1
 
 
+def test_sac_over_three_steps_pays_for_entropy_only_after_the_last():
+    args, state = by_hand(sac, {"alpha": 0.5, "gamma": 0.5, "n_step": 3, "updates_per_call": 1})
+    replay = sac.make_replay(args, SPEC)
+    for obs, reward in [(-1, 1), (0, 4), (1, 16)]:
+        replay.add([[obs]], [[0.0]], [reward], [[obs + 1]], [False], [False])
+    noise = math.atanh(0.5) * math.exp(1.5)  # so that the action is 0.5
+    log_prob = -(noise**2) / 2 - math.log(2 * math.pi) / 2 + 1.5 - math.log(1 - 0.5**2)
+    last_value = min(30, 20) - 0.5 * log_prob
+    expected = [1 + 2 + 4 + last_value / 8, 4 + 8 + last_value / 4, 16 + last_value / 2]
+
+    targets = {}
+    for batch in replay.batches(10):
+        found = sac.td_targets(args, state, batch, noise * ONES)
+        targets.update(zip(batch.indices.tolist(), found.tolist(), strict=True))
+    assert targets == pytest.approx(dict(enumerate(expected)), rel=1e-5)
+
+
 @pytest.mark.parametrize(
     ("settings", "change"),
     [({"target_entropy": -5.0}, -1e-3), ({"target_entropy": 0.69}, 1e-3), ({"autotune": False}, 0)],
@@ -110,11 +129,12 @@ def test_sac_temperature_moves_towards_the_target_entropy(settings, change):
 
 @pytest.mark.parametrize("script", [ddpg, td3, sac])
 def test_one_call_equals_its_updates_one_by_one_and_the_actor_is_delayed(script):
-    args, state = by_hand(script, {"tau": 0.25})
+    args, state = by_hand(script, {"tau": 0.25, "updates_per_call": 1})
     batches = [BATCH._replace(rewards=BATCH.rewards * k) for k in (1, -3, 5)]
     states, errors = [state], []
     for batch in batches:
-        new, (error, _) = jax.jit(script.update_once, static_argnums=0)(args, states[-1], batch)
+        given = jax.tree.map(jnp.copy, states[-1])  # the update takes its memory
+        new, error, _ = script.update(args, given, batch)
         states, errors = [*states, new], [*errors, *error]
     biases = [state.model.params["params"]["Dense_0"]["bias"][0] for state in states]
     assert biases[0] < biases[1] == biases[2] < biases[3]  # larger actions are worth more
@@ -124,7 +144,9 @@ def test_one_call_equals_its_updates_one_by_one_and_the_actor_is_delayed(script)
     assert moved == pytest.approx(0.25 * online + 0.75 * np.array([[10], [20]]))
 
     joined = jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
-    together, all_errors, _ = script.update(args, state, joined)
+    together, all_errors, _ = script.update(
+        dataclasses.replace(args, updates_per_call=3), state, joined
+    )
     np.testing.assert_allclose(all_errors, errors, rtol=1e-5)
     jax.tree.map(np.testing.assert_allclose, together.q_params, states[-1].q_params)
 
@@ -132,10 +154,10 @@ def test_one_call_equals_its_updates_one_by_one_and_the_actor_is_delayed(script)
 @pytest.mark.parametrize(("kind", "correlation"), [("gaussian", 0), ("ou", 0.85)])
 def test_ddpg_noise(kind, correlation):
     args = parse(f"--env-id HalfCheetah-v4 --num-envs 16 --learning-starts 0 --noise {kind}", ddpg)
-    with ddpg.make_envs(args, 16) as envs:
-        actor = ddpg.Actor(args, envs, Run(args, envs))
-        actor.act = lambda model, obs: 0.0
-        noise = np.array([actor.collect(SimpleNamespace(), 0).actions for _ in range(400)])
+    model = SimpleNamespace(actions=lambda obs: 0.0)
+    with ddpg.make_envs(args, num_envs=16, seed=1) as envs:
+        actor = ddpg.init_actor(args, envs)
+        noise = np.array([ddpg.collect(args, envs, model, actor, 0).actions for _ in range(400)])
     assert noise.mean() == pytest.approx(0, abs=0.01)
     assert noise.std() == pytest.approx(0.1 / math.sqrt(1 - correlation**2), rel=0.05)
     in_time = np.corrcoef(noise[1:].ravel(), noise[:-1].ravel())[0, 1]

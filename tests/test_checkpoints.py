@@ -84,8 +84,8 @@ def test_with_no_whole_checkpoint_or_a_newer_format_nothing_changes():
     for step in (80, 136):
         train_until(step, FLAGS)
     manifest = checkpoints("run")[0].path / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 2}))
-    with pytest.raises(UsageError, match=r"format version 2.*newer FrugalRL"):
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 3}))
+    with pytest.raises(UsageError, match=r"format version 3.*newer FrugalRL"):
         train(FLAGS)
     for checkpoint in checkpoints("run"):
         (checkpoint.path / "manifest.json").write_text("[]")
@@ -156,7 +156,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_saves_nothing():
 
 @pytest.mark.parametrize("part", ["model", "target_params"])
 def test_a_state_that_turns_nan_before_any_loss_shows_it_is_not_saved(part, monkeypatch):
-    def spoil(args, state):
+    def spoil(args, state, moves):
         return state.replace(
             **{part: jax.tree.map(lambda x: x * float("nan"), getattr(state, part))}
         )

@@ -1,11 +1,10 @@
 """The parts of work on several machines that need no running Ray."""
 
+import runpy
 import shlex
 import socket
 import sys
-from contextlib import nullcontext
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,8 +16,9 @@ import dqn_atari
 import sac
 import sweep
 import td3
-from frugalrl import UsageError
+from frugalrl import TrainingRun, UsageError, compat, open_run
 from frugalrl.cluster import mirroring, shipping
+from frugalrl.run.actors import PlayerRecipe
 
 CONST = f"--env-id tiny_envs:Const-v0 {TINY}"
 
@@ -68,30 +68,68 @@ def test_without_ray_the_message_says_how_to_install_it(monkeypatch):
         train(f"{CONST} --num-actors 1")
 
 
-def stand_in(rank):
-    return SimpleNamespace(actor_rank=rank, timed=lambda phase: nullcontext())
+def test_collecting_before_the_loop_of_a_finished_run_needs_no_ray(monkeypatch):
+    flags = f"{CONST} --total-timesteps 8 --eval-interval 0"
+    before = contents(train(flags))
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with open_run(parse(f"{flags} --run-dir run --num-actors 1"), dqn_atari.ALGORITHM) as run:
+        model = run.state(dqn_atari.init_state).model
+        run.actors(dqn_atari.init_actor, dqn_atari.collect).collect(model)
+    assert contents("run") == before
+
+
+def recipe_of(script, flags):
+    """What the script's `train` would have each Ray node build."""
+    recipes = []
+
+    def note_and_leave(run, init_actor, collect, spread):
+        recipes.append(PlayerRecipe(script.make_envs, init_actor, collect, spread))
+        sys.exit()
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(TrainingRun, "actors", note_and_leave)
+        train(flags, script=script)
+    return recipes[0]
 
 
 @pytest.mark.parametrize("script", [ddpg, td3, sac])
 def test_the_last_actor_has_the_spread_times_the_noise_of_the_first(script):
     flags = "--env-id Pendulum-v1 --hidden-sizes 4 --num-envs 200 --exploration-spread 0.01"
-    args, deviations = parse(flags, script), []
+    args, recipe, deviations = parse(flags, script), recipe_of(script, flags), []
     for rank in (0, 1):
-        actor = script.make_actor(args, stand_in(rank), None)
-        with actor.envs as envs:
-            model = script.init_state(args, envs.obs, envs.action_bounds).model
-            means = script.policy(model, envs.obs, None) / 2  # the bounds are -2 and 2
-            deviations.append(np.median(abs(actor.collect(model, 10**6).actions - means)))
+        player = recipe(args, rank, None)
+        with player._envs as envs:
+            model = script.init_state(args, envs.describe()).model
+            means = script.policy(args, model, envs.obs, None) / 2  # the bounds are -2 and 2
+            new, _, _ = player.play(model, 10**6)
+            deviations.append(np.median(abs(new.actions - means)))
     assert deviations[1] / deviations[0] == pytest.approx(0.01, rel=0.3)
 
 
-def test_dqn_s_actors_end_at_a_ladder_of_epsilons():
-    args = parse(f"{CONST} --end-e 0.01 --exploration-spread 16")
-    with dqn_atari.make_envs(args, args.num_envs) as envs:
-        model = dqn_atari.init_state(args, envs.num_actions, envs.obs).model
-        actors = [dqn_atari.Actor(args, envs, stand_in(rank), model) for rank in (0, 0.5, 1)]
-    ends = [dqn_atari.epsilon_at(actor.args, 10**9) for actor in actors]
-    assert ends == pytest.approx([0.01, 0.04, 0.16])
+@pytest.mark.parametrize(
+    ("end_e", "ladder"), [(0.01, [0.01, 0.04, 0.16]), (0.1, [0.1, 0.4, 1])], ids=["low", "capped"]
+)
+def test_dqn_s_actors_end_at_a_ladder_of_epsilons(end_e, ladder):
+    flags = f"{CONST} --end-e {end_e} --exploration-spread 16"
+    recipe, ends = recipe_of(dqn_atari, flags), []
+    for rank in (0, 0.5, 1):
+        player = recipe(parse(flags), rank, None)
+        with player._envs:
+            ends.append(dqn_atari.epsilon_at(player._args, 10**9))
+    assert ends == pytest.approx(ladder)
+
+
+def test_the_released_dqn_s_actors_still_learn_their_ranks():
+    released = runpy.run_path(str(ROOT / "tests/fixtures/release_1/scripts/dqn_atari.py"))
+    args = released["Args"](env_id="tiny_envs:Const-v0", mlp_sizes=(4,), exploration_spread=16)
+    with released["make_envs"](args, 1) as envs:
+        model = released["init_state"](args, envs.num_actions, envs.obs).model
+    ends = []
+    for rank in (0, 0.5, 1):
+        actor = compat._Player(released["make_actor"], args, rank, model)._actor
+        with actor.envs:
+            ends.append(actor.args.end_e)
+    assert ends == pytest.approx([0.005, 0.02, 0.08])
 
 
 def test_nodes_get_the_user_s_packages_with_their_data_and_no_installed_one(monkeypatch):

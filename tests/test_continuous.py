@@ -9,6 +9,7 @@ from helpers import (
     ROOT,
     column,
     command,
+    evaluate,
     parse,
     rows,
     spy_on_update,
@@ -19,12 +20,14 @@ from helpers import (
 )
 
 import ddpg
+import dqn_atari
 import ppo_continuous as ppo
 import sac
 import td3
-from frugalrl import UsageError, make_envs
+from frugalrl import ArraySpec, Spec, UsageError, make_envs
 from frugalrl.envs import Envs
 from frugalrl.storage import trees
+from replay import Replay
 
 OFF_POLICY = [ddpg, td3, sac]
 SMALL = {
@@ -67,7 +70,8 @@ def test_a_time_limit_is_not_death_for_ppo():
         ppo, "ContinuousConst", "--gamma 0.9 --no-normalize-rewards --total-timesteps 8000"
     )
     run, obs = train(f"{flags} --no-normalize-obs", script=ppo), np.ones((1, 1), np.float32)
-    untrained = ppo.init_state(parse(f"--evaluate {run}", ppo), obs, np.zeros((2, 1))).model
+    spec = Spec(ArraySpec((1,)), obs, ArraySpec((1,)), 1, np.zeros((2, 1)))
+    untrained = ppo.init_state(parse(f"--evaluate {run}", ppo), spec).model
     assert trees.load(run / "best_model.npz", untrained).outputs(obs)[2] == pytest.approx(
         [10], rel=0.03
     )
@@ -97,6 +101,36 @@ def test_updates_a_step_stay_as_set(script, num_envs):
     more = f"--num-envs {num_envs} --total-timesteps 1200 --learning-starts 112"
     run = train(flags_for(script, "Aim", f"{more} --updates-per-step 0.25"), script=script)
     assert summary(run)["updates"] == (1200 - 112) / 4
+
+
+@each(dqn_atari, *OFF_POLICY)
+@pytest.mark.parametrize("per_call", [1, 16])
+def test_importance_weights_do_not_depend_on_the_updates_in_a_call(script, per_call, monkeypatch):
+    """Priorities are 1 and 100 in turns, so one row in 101 is a rare one, whose weight is 1.
+
+    Any other row weighs 0.01 if one of the 7 beside it is rare, and else 1. The mean is 0.934.
+    Normalised over all 128 rows of a call, it would be 0.294.
+    """
+
+    def set_in_turns(replay, indices, errors):
+        stored = np.arange(len(replay))
+        replay.update_priorities(stored, np.where(stored % 2, 100, 1))
+
+    weights = []
+    monkeypatch.setattr(Replay, "defer_priorities", set_in_turns)
+    spy_on_update(monkeypatch, lambda batch, _: weights.extend(batch.weights), script)
+    own = "--env-id tiny_envs:ContinuousConst-v0 --hidden-sizes"
+    if script is dqn_atari:
+        own = "--env-id tiny_envs:Const-v0 --mlp-sizes --train-frequency 1"
+    train(
+        f"{own} --prioritized-replay --priority-alpha 1 --priority-beta 1 --batch-size 8 "
+        "--num-envs 8 --learning-starts 400 --total-timesteps 1040 --eval-interval 0 "
+        f"--updates-per-call {per_call}",
+        script=script,
+    )
+    assert np.reshape(weights, (-1, 8)).max(axis=1).tolist() == [1] * 640
+    assert np.unique(weights) == pytest.approx([0.01, 1])
+    assert np.mean(weights) == pytest.approx(0.934, abs=0.03)
 
 
 @pytest.mark.parametrize(
@@ -133,7 +167,7 @@ def test_ppo_plays_alike_in_a_new_process_with_its_normaliser(capsys):
     assert np.load(run / "best_model.npz")["obs_moments/mean"] == pytest.approx([100], abs=0.1)
     flags = f"--evaluate {run} --eval-episodes 200"
     played = command(flags, program=[str(ROOT / "ppo_continuous.py")])[0].splitlines()[-1]
-    ppo.evaluate(parse(flags, ppo))
+    evaluate(flags, ppo)
     assert played == capsys.readouterr().out.splitlines()[-1]
     assert json.loads(played)["mean"] > -0.05
 
@@ -163,7 +197,7 @@ def test_presets_train_and_evaluate_on_each_family(script, flags, capsys):
     more = "--hidden-sizes 8 --total-timesteps 128 --max-episode-steps 20 --eval-episodes 2"
     run = train(f"{flags} {more}", script=script)
     assert any(name.startswith("losses/") for name in rows(run, "charts/SPS")[-1])
-    script.evaluate(parse(f"--evaluate {run} --eval-episodes 3", script))
+    evaluate(f"--evaluate {run} --eval-episodes 3", script)
     assert len(json.loads(capsys.readouterr().out.splitlines()[-1])["returns"]) == 3
     if "video" in flags:
         assert video_frames(run / "videos/step-128.mp4").std() > 5

@@ -1,3 +1,4 @@
+import inspect
 import re
 
 import pytest
@@ -6,16 +7,21 @@ from helpers import ROOT
 import a3c_pseudocount
 import ddpg
 import dqn_atari
+import frugalrl
 import ppo_continuous
 import sac
 import sbeed
 import td3
-from frugalrl.flags import flag
+from frugalrl.flags import PER_COMMAND, flag
+
+
+def read(page):
+    return (ROOT / page).read_text("utf-8")
 
 
 @pytest.mark.parametrize("page", ["replay.md", "environments.md"])
 def test_python_examples_run(page):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.S)
+    (example,) = re.findall(r"```python\n(.*?)```", read(f"docs/{page}"), re.S)
     exec(example, {})
 
 
@@ -32,7 +38,70 @@ def test_python_examples_run(page):
     ],
 )
 def test_every_flag_is_in_the_docs(script, pages):
-    pages = [ROOT / "docs" / f"{page}.md" for page in ["runs", "cluster", *pages.split()]]
-    text = "".join(page.read_text("utf-8") for page in pages)
+    text = "".join(read(f"docs/{page}.md") for page in ["runs", "cluster", *pages.split()])
     named = set(re.findall(r"--[a-z0-9-]+", text.replace("--no-", "--")))
     assert {flag(name) for name in vars(script.Args())} <= named
+
+
+@pytest.mark.parametrize(
+    ("script", "heading"),
+    [(dqn_atari, "DQN"), (ppo_continuous, "PPO"), (ddpg, "DDPG"), (td3, "TD3"), (sac, "SAC")],
+)
+def test_the_cleanrl_page_has_each_flag_that_the_preset_changes(script, heading):
+    sections = read("docs/coming-from-cleanrl.md").split("\n### ")[1:]
+    (section,) = [text for text in sections if heading in text.splitlines()[0]]
+    rows = re.findall(r"^\| `(--[a-z-]+)` \|", section, re.M)
+    assert set(rows) == {flag(name) for name in script.PRESETS["cleanrl"]}
+
+
+def test_the_resuming_page_names_each_flag_that_is_not_kept():
+    (paragraph,) = [text for text in read("docs/resuming.md").split("\n\n") if "not kept" in text]
+    assert {flag(name) for name in PER_COMMAND} <= set(re.findall(r"--[a-z-]+", paragraph))
+
+
+def names_in_the_reference(prefix=""):
+    return set(re.findall(rf"`{re.escape(prefix)}(\w+)", read("docs/reference.md")))
+
+
+def public_members(kind):
+    """Methods, properties, fields, and the attributes that a class sets on itself."""
+    names = {*vars(kind), *inspect.get_annotations(kind)}
+    names |= set(re.findall(r"\bself\.(\w+)(?:: \w+)? = ", inspect.getsource(kind)))
+    return {name for name in names if not name.startswith("_")}
+
+
+def test_every_public_name_is_in_the_reference():
+    assert set(frugalrl.__all__) <= names_in_the_reference()
+
+
+def test_every_member_of_a_run_is_in_the_reference():
+    section = read("docs/reference.md").split("\n## TrainingRun\n")[1].split("\n## ")[0]
+    rows = re.findall(r"^\| `run\.(\w+)", section, re.M)
+    assert set(rows) == public_members(frugalrl.TrainingRun)
+
+
+@pytest.mark.parametrize("name", ["Algorithm", "Envs", "Step", "Spec", "Rollout"])
+def test_every_member_is_in_the_reference(name):
+    named = names_in_the_reference() | names_in_the_reference("envs.")
+    assert public_members(getattr(frugalrl, name)) <= named
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```", "", read(page), flags=re.S | re.M)
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.+)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+)
+def test_every_relative_link_resolves(page):
+    for link in re.findall(r"\]\((?!https?://)([^)\s]+)\)", prose(page)):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link

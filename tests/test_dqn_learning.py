@@ -1,8 +1,11 @@
 """Whole runs of the script, on tasks with known answers."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import CATCH, TINY, column, rows, spy_on_update, summary, train
+from jax.flatten_util import ravel_pytree
 
 import dqn_atari
 from replay import Replay
@@ -42,19 +45,45 @@ def test_learns_catch_from_pixels(flags):
 @pytest.mark.parametrize(("num_envs", "per_call"), [(1, 1), (3, 3), (8, 1)])
 def test_schedules_count_steps_whatever_the_number_of_environments(num_envs, per_call, monkeypatch):
     moves, update_target = [], dqn_atari.update_target
-    monkeypatch.setattr(dqn_atari, "update_target", lambda *a: moves.append(1) or update_target(*a))
+    monkeypatch.setattr(
+        dqn_atari, "update_target", lambda *a: moves.append(a[2]) or update_target(*a)
+    )
     run = train(
         f"--env-id tiny_envs:Const-v0 {TINY} --num-envs {num_envs} --total-timesteps 3600 "
         "--learning-starts 1200 --train-frequency 4 --target-network-frequency 250 "
         f"--log-interval 100 --eval-interval 900 --updates-per-call {per_call}"
     )
     assert summary(run)["updates"] == 600
-    assert len(moves) == len(range(1250, 3601, 250))
+    assert moves == [1] * len(range(1250, 3601, 250))
     for name, period in [("charts/SPS", 100), ("eval/episodic_return", 900)]:
         late = np.array([row["global_step"] for row in rows(run, name)]) - range(
             period, 3601, period
         )
         assert ((late >= 0) & (late < num_envs)).all()
+
+
+@pytest.mark.parametrize("num_envs", [1, 8])
+def test_a_target_that_moves_at_every_step_goes_as_far_as_single_moves(num_envs, monkeypatch):
+    """From 0 towards weights that stay at 1, 200 moves end at 1 - 0.995 ** 200."""
+    targets, init_state, update_target = [], dqn_atari.init_state, dqn_atari.update_target
+
+    def far_apart(args, spec):
+        state = init_state(args, spec)
+        model = state.model.replace(params=jax.tree.map(jnp.ones_like, state.model.params))
+        return state.replace(model=model, target_params=jax.tree.map(jnp.zeros_like, model.params))
+
+    def watched(*given):
+        state = update_target(*given)
+        targets.append(np.array(ravel_pytree(state.target_params)[0]))
+        return state
+
+    monkeypatch.setattr(dqn_atari, "init_state", far_apart)
+    monkeypatch.setattr(dqn_atari, "update_target", watched)
+    train(
+        f"--env-id tiny_envs:Const-v0 {TINY} --num-envs {num_envs} --total-timesteps 264 "
+        "--target-network-frequency 1 --tau 0.005 --learning-rate 1e-12 --eval-interval 0"
+    )
+    np.testing.assert_allclose(targets[-1], 0.63304, rtol=1e-4)
 
 
 def test_no_batch_joins_two_episodes_and_every_episode_is_logged(monkeypatch):
@@ -101,14 +130,15 @@ def test_a_seed_fixes_the_run_and_bookkeeping_does_not_change_it():
 
 
 def test_logged_returns_are_whole_raw_games_though_learning_sees_signs(monkeypatch):
-    rewards, add = [], Replay.add
-    monkeypatch.setattr(Replay, "add", lambda *a: rewards.extend(a[3].tolist()) or add(*a))
+    rewards, add = [], Replay.add_steps
+    monkeypatch.setattr(Replay, "add_steps", lambda *a: rewards.extend(a[1].rewards) or add(*a))
     run = train(
         "--env-id SpaceInvadersNoFrameskip-v4 --preset laptop --num-envs 2 --end-e 1 "
         "--total-timesteps 3000 --eval-interval 0 --conv-channels 1 1 --hidden-sizes 4"
     )
     returns = column(run, "charts/episodic_return")
-    assert set(rewards[-3000:]) == {0, 1}  # those before are the memory plan's trial
+    assert len(rewards) == 3000
+    assert set(rewards) == {0, 1}
     assert len(returns) >= 3
     assert all(score > 0 and score % 5 == 0 for score in returns)
     assert min(column(run, "charts/episodic_length")) > 250  # longer than a life

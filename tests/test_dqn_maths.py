@@ -1,5 +1,7 @@
 """The script's own functions against values worked out by hand."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,10 +10,15 @@ from helpers import parse
 
 import a3c_pseudocount
 import dqn_atari as dqn
+from frugalrl import ArraySpec, Spec
 from replay import Batch, Replay
 
 TABLE = (
     "--mlp-sizes --no-dueling"  # no hidden layer: with one-hot states, the kernel is the Q table
+)
+SMALL = (
+    "--mlp-sizes 8 --conv-channels 2 --conv-kernels 4 --conv-strides 4 --hidden-sizes 8 "
+    "--batch-size 4"
 )
 STATES = np.eye(2, dtype=np.float32)
 BATCH = Batch(
@@ -29,8 +36,13 @@ def dense(kernel):
     return {"kernel": jnp.array(kernel, float), "bias": jnp.zeros(len(kernel[0]))}
 
 
+def spec_of(obs, num_actions):
+    action = ArraySpec((), np.int32)
+    return Spec(ArraySpec(obs.shape[1:], obs.dtype), obs[:1], action, num_actions, None)
+
+
 def table_state(args):
-    state = dqn.init_state(args, 2, STATES)
+    state = dqn.init_state(args, spec_of(STATES, 2))
     return state.replace(
         model=state.model.replace(params={"params": {"Dense_0": dense([[1, 2], [5, 3]])}}),
         target_params={"params": {"Dense_0": dense([[0, 0], [4, 8]])}},
@@ -78,10 +90,55 @@ def test_two_updates_in_a_call_are_those_of_two_calls():
     assert kernel(together.model.params) == pytest.approx(kernel(state.model.params))
 
 
+def lowered_text(obs, per_call):
+    args, spec = parse(f"{SMALL} --updates-per-call {per_call}"), spec_of(obs, 2)
+    state = jax.eval_shape(lambda: dqn.init_state(args, spec))
+    return dqn.update.lower(args, state, dqn.make_replay(args, spec).example_batch()).as_text()
+
+
+def test_on_vectors_64_updates_in_a_call_make_a_program_as_small_as_2_do():
+    few, many = lowered_text(STATES, 2), lowered_text(STATES, 64)
+    assert "stablehlo.while" in many
+    assert len(many) == pytest.approx(len(few), rel=0.05)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU is slow at them there")
+def test_on_a_cpu_convolutions_stay_out_of_a_scan():
+    text = lowered_text(np.zeros((1, 8, 8), np.uint8), 64)
+    assert "stablehlo.convolution" in text
+    assert "stablehlo.while" not in text
+
+
+@pytest.mark.parametrize(("shape", "count"), [((3,), 64), ((8, 8), 3)], ids=["vectors", "pictures"])
+def test_many_updates_in_a_call_are_those_of_single_calls(shape, count):
+    rng, rows = np.random.default_rng(0), 4 * count
+    obs, next_obs = rng.random((2, rows, *shape), np.float32)
+    rewards, discounts, weights = rng.random((3, rows), np.float32)
+    whole = Batch(
+        obs, rng.integers(2, size=rows), rewards, discounts, next_obs, weights, np.arange(rows)
+    )
+    args = parse(SMALL)
+    first = jax.jit(lambda: dqn.init_state(args, spec_of(obs, 2)))()
+
+    state, errors, losses = first, [], []
+    for at in range(0, rows, 4):
+        state, new_errors, metrics = dqn.update(
+            args, state, Batch(*(x[at : at + 4] for x in whole))
+        )
+        errors.extend(new_errors.tolist())
+        losses.append(float(metrics["losses/td_loss"]))
+
+    args = parse(f"{SMALL} --updates-per-call {count}")
+    together, all_errors, metrics = dqn.update(args, first, whole)
+    np.testing.assert_allclose(all_errors, errors, atol=1e-6)
+    assert metrics["losses/td_loss"] == pytest.approx(np.mean(losses), rel=1e-5)
+    jax.tree.map(partial(np.testing.assert_allclose, atol=1e-6), together, state)
+
+
 @pytest.mark.parametrize("script", [dqn, a3c_pseudocount])
 def test_bfloat16_is_for_the_hidden_layers_alone(script):
     args, obs = parse("--bfloat16", script), np.zeros((1, 4, 84, 84), np.uint8)
-    model = script.init_state.eval_shape(args, 6, obs).model
+    model = jax.eval_shape(lambda: script.init_state(args, spec_of(obs, 6))).model
     traced = jax.make_jaxpr(model.network.apply)(model.params, obs.astype(np.float32))
     layers = [e for e in traced.eqns if e.primitive.name in ("conv_general_dilated", "dot_general")]
     types = [str(layer.invars[0].aval.dtype) for layer in layers]
@@ -92,7 +149,7 @@ def test_bfloat16_is_for_the_hidden_layers_alone(script):
 @pytest.mark.parametrize(("tau", "moved"), [(1, [[1, 2], [5, 3]]), (0.5, [[0.5, 1], [4.5, 5.5]])])
 def test_target_moves_by_tau(tau, moved):
     args = parse(f"{TABLE} --tau {tau}")
-    assert kernel(dqn.update_target(args, table_state(args)).target_params).tolist() == moved
+    assert kernel(dqn.update_target(args, table_state(args), 1).target_params).tolist() == moved
 
 
 def test_dueling_adds_centred_advantages_to_the_value():
@@ -106,7 +163,7 @@ def test_pixels_are_standardised_floored_and_clipped():
     frames = np.array([[[0, 51, 51]], [[255, 51, 51]]], np.uint8)
     replay.add(frames, [0, 0], [0, 0], frames, [True, True], [False, False])
     args = parse("--conv-channels --conv-kernels --conv-strides --hidden-sizes --no-dueling")
-    model = dqn.fit_pixel_statistics(dqn.init_state(args, 3, frames).model, replay)
+    model = dqn.fit_pixel_statistics(args, dqn.init_state(args, spec_of(frames, 3)).model, replay)
     identity = model.replace(params={"params": {"Dense_0": dense(np.eye(3))}})
     seen = identity.q_values(np.array([[[255, 68, 255]]], np.uint8))[0]
     assert seen.tolist() == pytest.approx([1, 17 / 255 / 0.05, 5], rel=0.05)
@@ -123,9 +180,10 @@ def test_every_picture_layout_keeps_its_pixels_in_place(shape):
 
 def test_policy_explores_with_chance_epsilon_and_anew_each_step():
     model, obs, key = table_state(parse(TABLE)).model, STATES[[0] * 4000], jax.random.key(0)
-    assert dqn.policy(model, obs, key, 0.0).mean() == 1
-    assert dqn.policy(model, obs, key, 0.5).mean() == pytest.approx(0.75, abs=0.02)
-    assert (dqn.policy(model, obs, key, 1.0, 1) != dqn.policy(model, obs, key, 1.0, 2)).any()
+    assert dqn.epsilon_greedy(model, obs, key, 0.0, 0).mean() == 1
+    assert dqn.epsilon_greedy(model, obs, key, 0.5, 0).mean() == pytest.approx(0.75, abs=0.02)
+    first, second = (dqn.epsilon_greedy(model, obs, key, 1.0, step) for step in (1, 2))
+    assert (first != second).any()
 
 
 @pytest.mark.parametrize("flags", ["--exploration-steps 100", "--exploration-fraction 0.1"])
@@ -144,6 +202,7 @@ def test_cleanrl_preset_has_cleanrls_settings_and_network():
         activation="relu", episodic_life=True,
     )  # fmt: skip
     assert {name: getattr(args, name) for name in expected} == expected
-    state = jax.eval_shape(lambda obs: dqn.init_state(args, 6, obs), np.zeros((1, 4, 84, 84), "u1"))
+    spec = spec_of(np.zeros((1, 4, 84, 84), np.uint8), 6)
+    state = jax.eval_shape(lambda: dqn.init_state(args, spec))
     layers = [8 * 8 * 4 * 32 + 32, 4 * 4 * 32 * 64 + 64, 3 * 3 * 64 * 64 + 64, 3137 * 512, 513 * 6]
     assert sum(leaf.size for leaf in jax.tree.leaves(state.model.params)) == sum(layers)

@@ -5,9 +5,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import CATCH, TINY, column, command, parse, rows, train, video_frames
+from helpers import CATCH, TINY, column, command, evaluate, parse, rows, train, video_frames
 
-import dqn_atari
 from frugalrl import Run, UsageError, make_envs
 from frugalrl.run import evaluation
 from frugalrl.storage import trees
@@ -63,7 +62,7 @@ def test_the_best_model_is_kept_and_the_last_one_too():
 
 
 def test_automatic_evaluations_play_a_tenth_of_the_steps_at_most(monkeypatch):
-    monkeypatch.setattr("frugalrl.compat.MIN_AUTOMATIC_EVAL_INTERVAL", 80)
+    monkeypatch.setattr("frugalrl.run.evaluator.MIN_AUTOMATIC_EVAL_INTERVAL", 80)
     run = train(f"--env-id tiny_envs:Const-v0 {TINY} --eval-episodes 4 --total-timesteps 1000")
     assert [row["global_step"] for row in rows(run, "eval/episodic_return")] == [80, 480, 880, 1000]
 
@@ -94,11 +93,11 @@ def test_a_new_process_plays_the_model_with_its_pixel_statistics():
 def test_a_model_that_cannot_be_played_is_refused_by_name():
     run = train(f"--env-id tiny_envs:Const-v0 {TINY} --total-timesteps 8")
     with pytest.raises(UsageError, match="does not fit this network"):
-        dqn_atari.evaluate(parse(f"--evaluate {run} --mlp-sizes 17"))
+        evaluate(f"--evaluate {run} --mlp-sizes 17")
     model = run / "best_model.npz"
     model.write_bytes(model.read_bytes()[:100])
     with pytest.raises(UsageError, match=r"cannot read the model run/best_model\.npz"):
-        dqn_atari.evaluate(parse(f"--evaluate {model}"))
+        evaluate(f"--evaluate {model}")
     config = json.loads((run / "config.json").read_text())
     (run / "config.json").write_text(json.dumps(config | {"format_version": 99}))
     with pytest.raises(UsageError, match="newer"):

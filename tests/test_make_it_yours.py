@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from diffs import patched
 from helpers import ROOT, column, rows, summary
 
 PAGE = (ROOT / "docs/make-it-yours.md").read_text("utf-8")
@@ -22,14 +23,6 @@ def shell(commands, folder):
     env = os.environ | {"PATH": path, "PYTHONPATH": str(ROOT)}
     done = subprocess.run(["bash", "-ec", commands], cwd=folder, env=env, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
-
-
-def patched(source, diff):
-    before, after = (
-        "".join(line[1:] for line in diff.splitlines(True) if line[0] != sign) for sign in "+-"
-    )
-    assert source.count(before) == 1, before
-    return source.replace(before, after)
 
 
 def test_the_walk():
@@ -49,6 +42,7 @@ def test_the_walk():
     assert 1 not in column(run, "losses/q_scale")
     assert len(column(run, "losses/q_scale")) == 2
     assert summary(run)["best_eval_return"] > -2
+    assert 0 < column(run, "charts/action_size")[-1] < column(run, "charts/action_size")[0] < 1
     with Path("mine/sweeps/penalty/report/results.csv").open(encoding="utf-8-sig") as file:
         scores = {float(row["action_penalty"]): float(row["score"]) for row in csv.DictReader(file)}
     assert scores[0.01] > -2 > -5 > scores[100]

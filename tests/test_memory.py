@@ -9,15 +9,17 @@ from helpers import CATCH, contents, parse, summary, train
 import dqn_atari
 from frugalrl import UsageError
 from frugalrl.compute import devices, machine, memory
+from frugalrl.run import planning
+from frugalrl.run.algorithm import build_envs
 
 LARGE = "--env-id tiny_envs:LargeScreen-v0 --num-envs 1"
 
 
 def plan(flags):
     args = parse(flags)
-    with dqn_atari.make_envs(args, 1) as envs:
-        planner = memory.Planner(Path("run"), dqn_atari.lower_update, dqn_atari.make_replay)
-        return planner.plan(args, envs)
+    with build_envs(dqn_atari.make_envs, args, 1, args.seed) as envs:
+        workload = planning.ScriptWorkload(dqn_atari.ALGORITHM, args, envs.describe())
+        return planning.Planner(memory.Room(Path("run"))).plan(workload, envs)
 
 
 def test_a_dry_run_prints_the_settings_and_the_plan_and_writes_nothing(capsys, tmp_path):

@@ -10,7 +10,7 @@ import pytest
 from helpers import parse
 
 import ppo_continuous as ppo
-from frugalrl import UsageError
+from frugalrl import ArraySpec, Spec, UsageError
 
 LOG_PEAK = -math.log(2 * math.pi) / 2  # of a standard normal density
 
@@ -23,9 +23,14 @@ def one_env(*values):
     return jnp.array(values)[:, None]
 
 
+def model_giving(mean, log_std, values):
+    model = SimpleNamespace(outputs=lambda obs: (mean, log_std, values))
+    return SimpleNamespace(replace=lambda params: model)
+
+
 def rollout(rewards, terminated=None, starts=None):
     flags = (one_env(*(x or [0] * len(rewards))).astype(bool) for x in (terminated, starts))
-    return ppo.Rollout(None, None, one_env(*map(float, rewards)), None, *flags)
+    return ppo.Transition(None, None, one_env(*map(float, rewards)), None, *flags)
 
 
 @pytest.mark.parametrize(
@@ -61,19 +66,35 @@ def test_log_density():
 )
 def test_loss(flags, policy_loss, value_loss):
     zeros, ones = jnp.zeros((4, 1)), jnp.ones(4)
-    model = SimpleNamespace(outputs=lambda obs: (zeros, zeros, ones))
+    model = model_giving(zeros, zeros, ones)
     old_log_probs = LOG_PEAK - jnp.log(jnp.array([2, 2, 0.5, 0.5]))
     samples = ppo.Samples(
         None, zeros, old_log_probs, 0 * ones, jnp.array([1.0, -1, 1, -1]), 3 * ones
     )
     loss, metrics = ppo.ppo_loss(
-        args(f"{flags} --vf-coef 0.25 --ent-coef 0.1"), model, samples, 0.2
+        None, args(f"{flags} --vf-coef 0.25 --ent-coef 0.1"), model, samples, 0.2
     )
     entropy = 0.5 - LOG_PEAK
     assert loss == pytest.approx(policy_loss + 0.25 * value_loss - 0.1 * entropy, rel=1e-5)
     assert metrics["losses/value_loss"] == pytest.approx(value_loss)
     assert metrics["losses/approx_kl"] == pytest.approx(0.25)
     assert metrics["losses/clipfrac"] == 1
+
+
+def test_the_entropy_is_the_batchs_mean_where_the_deviation_depends_on_the_state():
+    log_std, zeros = jnp.array([[0.0, 1], [2, 3], [-1, 7]]), jnp.zeros(3)  # sums 1, 5 and 6
+    mean = jnp.zeros_like(log_std)
+    samples = ppo.Samples(None, mean, zeros, zeros, advantages=zeros, returns=zeros)
+
+    def loss_at(log_std):
+        model = model_giving(mean, log_std, zeros)
+        return ppo.ppo_loss(None, args("--ent-coef 0.3"), model, samples, 0.2)
+
+    (loss, metrics), slopes = jax.value_and_grad(loss_at, has_aux=True)(log_std)
+    entropy = 4 + 2 * (0.5 - LOG_PEAK)
+    assert metrics["losses/entropy"] == pytest.approx(entropy)
+    assert loss == pytest.approx(-0.3 * entropy)
+    np.testing.assert_allclose(slopes, -0.1, rtol=1e-5)  # every row is drawn wider alike
 
 
 def changes(flags, grads, params=None):
@@ -127,10 +148,11 @@ def test_rewards_are_divided_by_the_deviation_of_their_discounted_sums():
 def test_a_bounded_mean_ends_at_the_bounds(flags, mean):
     obs, bounds = np.zeros((1, 1), np.float32), np.array([[0.0, -5], [1, 15]])
     settings = args(f"--bound-mean {flags}")
-    model = ppo.init_state(settings, obs, bounds).model
+    spec = Spec(ArraySpec((1,)), obs, ArraySpec((2,)), 2, bounds)
+    model = ppo.init_state(settings, spec).model
     model = model.replace(params=jax.tree.map(lambda x: x + 50, model.params))
     assert model.outputs(obs)[0][0].tolist() == mean
-    assert ppo.policy(model, obs, jax.random.key(0))[0].tolist() == [1, 15]
+    assert ppo.policy(settings, model, obs, jax.random.key(0))[0].tolist() == [1, 15]
 
 
 def test_learning_rate():

@@ -11,8 +11,9 @@ import namespaces
 import numpy as np
 import psutil
 import pytest
-from helpers import ROOT, TINY, checkpoints, column, rows, summary, wait_for
+from helpers import ROOT, TINY, checkpoints, column, edited_copy, rows, summary, wait_for
 
+from frugalrl import ArraySpec
 from replay import Replay
 
 GAME = """
@@ -77,15 +78,17 @@ def processes_of(cluster, node, word):
 
 
 def test_an_edited_script_trains_through_a_hung_actor_a_lost_node_and_a_kill(cluster, start):
-    source = (ROOT / "dqn_atari.py").read_text()
-    for old, new in {  # a network whose best action is 1, and no exploration
-        "        return q\n": "        return favouring_1(q)\n",
-        "\nclass Model(": "\ndef favouring_1(q):\n    return q.at[:, 1].add(1e3)\n\nclass Model(",
-        "linear_schedule(args.start_e, args.end_e, duration, step)": "0.0",
-    }.items():
-        assert source.count(old) == 1
-        source = source.replace(old, new)
-    Path("mine.py").write_text(source)
+    edited_copy(  # a network whose best action is 1, no exploration, and one more column
+        ROOT / "dqn_atari.py",
+        ("        return q\n", "        return favouring_1(q)\n"),
+        (
+            "\nclass Model(",
+            "\ndef favouring_1(q):\n    return q.at[:, 1].add(1e3)\n\nclass Model(",
+        ),
+        ("linear_schedule(args.start_e, args.end_e, duration, step)", "0.0"),
+        ("    return new\n", "    return new.with_columns(twice=2 * new.obs)\n"),
+        ("        spec.obs,\n", "        spec.obs,\n        columns={'twice': spec.obs},\n"),
+    )
     Path("game.py").write_text(GAME)
     shutil.copy(ROOT / "tests/tiny_envs.py", ".")
     Path("data").mkdir()
@@ -122,7 +125,7 @@ def test_an_edited_script_trains_through_a_hung_actor_a_lost_node_and_a_kill(clu
     assert min(column("run", "actors/weight_bytes_per_step")[2:]) > 0
 
     saved = checkpoints("run")[0]
-    replay = Replay(100_000, (3,), seed=0)
+    replay = Replay(100_000, (3,), seed=0, columns={"twice": ArraySpec((3,), np.float32)})
     replay.load(saved.path / "replay.npz")
     batch = replay.sample(20 * len(replay), n_step=5, gamma=0.5)
     lengths = np.rint(-np.log2(batch.discounts))
@@ -131,12 +134,31 @@ def test_an_edited_script_trains_through_a_hung_actor_a_lost_node_and_a_kill(clu
     assert len(set(batch.indices[lengths < 5])) == 6 * 4  # so windows do go on from chunk to chunk
     assert batch.rewards.tolist() == (0.5 * (1 - 0.5**lengths)).tolist()
     assert set(batch.actions) == {1}
+    assert batch.twice.tolist() == (2 * batch.obs).tolist()
 
     process = start(cluster, "mine.py", f"{flags} --total-timesteps 1e5 --max-seconds 4")
     assert f"Resuming from step {saved.step:,}" in process.communicate()[0]
     ended = summary("run")
     assert ended["global_step"] >= saved.step
     assert ended["updates"] == pytest.approx((ended["global_step"] - 64) / 8, abs=1)
+
+
+def test_a_script_of_the_first_release_trains_with_actors(cluster, start):
+    shutil.copy(ROOT / "tests/fixtures/release_1/scripts/dqn_atari.py", "released.py")
+    flags = (
+        f"--env-id CartPole-v1 {TINY} --total-timesteps 640 --eval-interval 0 --chunk-steps 4 "
+        f"--num-actors 1 --ray-address {namespaces.ADDRESS} --run-dir run"
+    )
+    node = cluster.add_node()
+    process = start(cluster, "released.py", flags)
+    output = process.communicate(timeout=180)[0]
+    cluster.kill(node)
+    assert process.returncode == 0, output
+    assert f"Actor 0 starts on {node}" in output
+    ended = summary("run")
+    assert (ended["global_step"], ended["updates"]) == (640, (640 - 64) / 8)
+    assert (newest("run", "replay/size"), newest("run", "actors/running")) == (640, 1)
+    assert column("run", "charts/episodic_return")
 
 
 def test_a_sweep_moves_a_lost_run_to_another_node_and_saves_on_a_signal(cluster, start):
@@ -180,13 +202,28 @@ def test_a_cluster_with_too_few_cpus_is_named(cluster, start):
     assert process.returncode == 2
 
 
-def test_ray_starts_here_and_free_actors_run_ahead_until_a_signal(network, start):
+def test_ray_starts_here_and_free_actors_of_unlike_noise_run_ahead_until_a_signal(network, start):
+    edited_copy(  # each transition notes its actor's noise
+        ROOT / "ddpg.py",
+        (
+            "new._replace(actions=actions)",
+            "new._replace(actions=actions).with_columns(noise=[args.exploration_noise] * 2)",
+        ),
+        (
+            "        spec.obs,\n",
+            "        spec.obs,\n        columns={'noise': frugalrl.ArraySpec((), np.float64)},\n",
+        ),
+    )
     flags = (
         "--env-id Pendulum-v1 --hidden-sizes 16 --learning-starts 100 --eval-interval 0 "
-        "--updates-per-step 8 --num-actors 1 --free-actors --log-interval 100 --run-dir run"
+        "--updates-per-step 8 --num-actors 2 --free-actors --log-interval 100 --run-dir run "
+        "--actor-cpus 0.5 --num-envs 2 --buffer-size 1e5 --exploration-noise 0.5 "
+        "--exploration-spread 0.25"
     )
-    process = start(network, ROOT / "ddpg.py", flags)
-    wait_for(lambda: newest("run", "global_step") > 2000, process)
+    process = start(network, "mine.py", flags)
+    wait_for(lambda: newest("run", "actors/running") == 2, process)
+    step = max(newest("run", "global_step") + 500, 2000)  # so that both have chunks in the replay
+    wait_for(lambda: newest("run", "global_step") > step, process)
     family = psutil.Process(process.pid).children(recursive=True)
     process.terminate()
     output = process.communicate(timeout=60)[0]
@@ -196,3 +233,8 @@ def test_ray_starts_here_and_free_actors_run_ahead_until_a_signal(network, start
     assert 0 < ended["updates"] < 0.8 * 8 * (ended["global_step"] - 100)
     _, alive = psutil.wait_procs(family, timeout=10)
     assert not [p for p in alive if p.status() != psutil.STATUS_ZOMBIE]
+
+    columns = {"noise": ArraySpec((), np.float64)}
+    replay = Replay(100_000, (3,), action_shape=(1,), action_dtype=np.float32, columns=columns)
+    replay.load(checkpoints("run")[0].path / "replay.npz")
+    assert set(replay.sample(20 * len(replay)).noise) == {0.5, 0.125}

@@ -5,6 +5,7 @@ import os
 import pty
 import signal
 import time
+import weakref
 from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
@@ -27,8 +28,9 @@ from helpers import (
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import dqn_atari
-from frugalrl import UsageError
+from frugalrl import UsageError, open_run
 from frugalrl.logs import timing
+from frugalrl.storage import trees
 
 CONST = f"--env-id tiny_envs:Const-v0 {TINY}"
 
@@ -98,6 +100,28 @@ def test_default_folder_follows_the_learning_flags_alone():
     for flags in ["", "--log-interval 7", "--gamma 0.5"]:
         dqn_atari.train(parse(f"{CONST} --total-timesteps 8 {flags}"))
     assert len(list(Path("runs").iterdir())) == 2
+
+
+def test_a_break_saves_the_newest_state_of_the_last_loop_and_no_older_one_is_held():
+    def go_on(run, state, until):
+        while run.keep_going(state):
+            run.count_steps(1)
+            state = state.replace(opt_state=np.array(run.step))
+            if run.step == until:
+                return state
+
+    def first_phase(run):
+        state = run.state(dqn_atari.init_state).replace(opt_state=np.array(0))
+        first = weakref.ref(state)
+        while run.keep_going(state) and run.step < 2:
+            run.count_steps(1)
+            state = state.replace(opt_state=np.array(run.step))
+        assert first() is None
+        return state
+
+    with open_run(parse(f"{CONST} --eval-interval 0 --run-dir run"), dqn_atari.ALGORITHM) as run:
+        last = go_on(run, first_phase(run), until=5)
+    assert summary("run")["state_digest"] == trees.digest(last)
 
 
 def test_max_seconds_stops_the_run():

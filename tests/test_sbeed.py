@@ -7,18 +7,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import checkpoints, column, parse, summary, train, train_until
+from helpers import checkpoints, column, evaluate, parse, summary, train, train_until
 from jax.flatten_util import ravel_pytree
 from scipy import special, stats
 from tiny_envs import Luck
 
 import sbeed
-from frugalrl import UsageError
+from frugalrl import ArraySpec, Spec, UsageError
 from frugalrl.storage import trees
-from replay import Pieces, Replay
+from replay import Replay, Sequences
 
 SMALL = "--hidden-sizes 32 --learning-starts 256 --eval-episodes 8"
-PIECES = Pieces(  # a whole one, one that ends in death, and one that a time limit cuts
+DISCRETE = Spec(ArraySpec((1,)), np.zeros((1, 1), np.float32), ArraySpec((), np.int32), 2, None)
+CONTINUOUS = Spec(DISCRETE.obs, DISCRETE.first_obs, ArraySpec((1,)), 1, np.array([[-1.0], [1.0]]))
+BATCH = Sequences(  # a whole one, one that ends in death, and one that a time limit cuts
     obs=np.array([[1, 2, 3], [2, 4, 4], [0, 1, 1]], np.float32)[..., None],
     actions=np.array([[0, 1], [1, 1], [0, 0]], np.int32),
     rewards=np.array([[1, 2], [3, 0], [1, 0]], np.float32),
@@ -37,7 +39,7 @@ def linear(weights, biases):
 def test_the_loss_by_hand():
     flags = dict(gamma=0.5, entropy_lambda=2.0, eta=0.25, n_step=2, value_scale=10.0)
     args = sbeed.Args(hidden_sizes=(), **flags)
-    model = sbeed.init_state(args, PIECES.obs[:, 0], None, 2).model
+    model = sbeed.init_state(args, DISCRETE).model
     params = (
         linear([[0, 0]], [0, math.log(3)]),  # the chances are 1/4 and 3/4
         linear([[0.1]], [0]),  # the value is the observation
@@ -48,7 +50,7 @@ def test_the_loss_by_hand():
     bellman_error = np.mean((deltas - [1, 2, 0]) ** 2)
     dual_loss = np.mean((deltas - [1 + 1 + 20, 2 + 2, 0 + 1]) ** 2)
 
-    _, metrics = sbeed.sbeed_loss(params, args, model, PIECES)
+    _, metrics = sbeed.sbeed_loss(params, args, model, BATCH)
     assert metrics["losses/bellman_error"] == pytest.approx(bellman_error, rel=1e-5)
     assert metrics["losses/dual_loss"] == pytest.approx(dual_loss, rel=1e-5)
     assert metrics["losses/objective"] == pytest.approx(bellman_error - dual_loss / 4, rel=1e-5)
@@ -57,12 +59,12 @@ def test_the_loss_by_hand():
 def test_the_gradients_are_those_of_the_saddle_point():
     args = sbeed.Args(hidden_sizes=(3,), n_step=2, gamma=0.9, eta=0.7, value_scale=2.0)
     rng = np.random.default_rng(0)
-    pieces = PIECES._replace(actions=rng.uniform(-1, 1, (3, 2, 1)).astype(np.float32))
-    state = sbeed.init_state(args, pieces.obs[:, 0], np.array([[-1.0], [1.0]]), 1)
+    batch = BATCH._replace(actions=rng.uniform(-1, 1, (3, 2, 1)).astype(np.float32))
+    state = sbeed.init_state(args, CONTINUOUS)
     shapes = state.model.params, state.value_params, state.dual_params
     params = jax.tree.map(lambda x: rng.normal(0, 0.5, x.shape), shapes)
     grads, _ = jax.jit(jax.grad(sbeed.sbeed_loss, has_aux=True), static_argnums=1)(
-        params, args, state.model, pieces
+        params, args, state.model, batch
     )
 
     def mlp(params, x):
@@ -70,16 +72,16 @@ def test_the_gradients_are_those_of_the_saddle_point():
         return np.maximum(x @ first["kernel"] + first["bias"], 0) @ last["kernel"] + last["bias"]
 
     def value(params, step):
-        return 2 * mlp(params, pieces.obs[:, step])[:, 0]
+        return 2 * mlp(params, batch.obs[:, step])[:, 0]
 
     def errors(policy_params, value_params, dual_params):
         """Of the value and of rho, which stays where it is as the value moves."""
-        peak, spread = np.moveaxis(mlp(policy_params, pieces.obs[:, :2]), 2, 0)
+        peak, spread = np.moveaxis(mlp(policy_params, batch.obs[:, :2]), 2, 0)
         peak, std = np.tanh(peak), 0.1 * 30 ** special.expit(spread + 1)
         cut = stats.truncnorm((-1 - peak) / std, (1 - peak) / std, peak, std)
-        soft = (pieces.rewards - 0.1 * cut.logpdf(pieces.actions[..., 0])) * pieces.mask
+        soft = (batch.rewards - 0.1 * cut.logpdf(batch.actions[..., 0])) * batch.mask
         deltas = soft @ [1, 0.9] + np.array([0.81, 0, 0.9]) * value(value_params, 2)
-        inputs = np.hstack([pieces.obs[:, 0], pieces.actions[..., 0] * pieces.mask])
+        inputs = np.hstack([batch.obs[:, 0], batch.actions[..., 0] * batch.mask])
         rho = value(params[1], 0) + mlp(dual_params, inputs)[:, 0]
         return np.mean((deltas - value(value_params, 0)) ** 2), np.mean((deltas - rho) ** 2)
 
@@ -120,7 +122,7 @@ def test_eta_1_finds_the_soft_optimal_values_and_eta_0_is_biased():
         )
         args, obs = parse(flags, sbeed), np.array([[0], [1]], np.float32)
         saved = checkpoints(train(flags, f"eta-{eta}", sbeed))[0].path / "state.npz"
-        state = trees.load(saved, sbeed.init_state(args, obs, None, 2))
+        state = trees.load(saved, sbeed.init_state(args, DISCRETE))
         policy = special.softmax(state.model.distribution(obs).logits, axis=1)
         return np.array(sbeed.values(args, state.model, state.value_params, obs)), policy
 
@@ -136,7 +138,7 @@ def test_learns_to_aim_within_uneven_bounds_and_plays_again(capsys):
     more = "--total-timesteps 8000 --value-scale 1 --policy-lr 0.01"
     run = train(f"--env-id tiny_envs:Aim-v0 {SMALL} {more}", script=sbeed)
     assert np.mean(column(run, "charts/episodic_return")[:128]) < -0.7
-    sbeed.evaluate(parse(f"--evaluate {run} --eval-episodes 20", sbeed))
+    evaluate(f"--evaluate {run} --eval-episodes 20", sbeed)
     played = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert played["mean"] > -0.05  # the middle scores -0.3
 
@@ -152,10 +154,10 @@ def test_a_stopped_run_equals_one_never_stopped_and_a_seed_matters():
     assert summary(other)["state_digest"] != ended["state_digest"]
 
 
-def test_blank_pieces_have_the_shapes_and_types_of_real_ones():
+def test_blank_sequences_have_the_shapes_and_types_of_real_ones():
     replay, obs = Replay(4, (3,), action_shape=(2,), action_dtype=np.float32), np.zeros((1, 3))
     replay.add(obs, np.zeros((1, 2)), [0], obs, [False], [False])
-    blank, real = replay.blank_pieces(5, 7), replay.sample_pieces(5, 7)
+    blank, real = replay.blank_sequences(5, 7), replay.sample_sequences(5, 7)
     assert [(x.shape, x.dtype) for x in blank] == [(x.shape, x.dtype) for x in real]
 
 

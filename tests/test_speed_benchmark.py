@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import against_release
 import pytest
 import speed
 
@@ -27,3 +28,17 @@ def test_it_prints_a_row_and_writes_every_round(monkeypatch, capsys):
     assert {"python", "jax", "envpool"} <= report["versions"].keys()
     assert {"processor", "cores", "device"} <= report["hardware"].keys()
     assert f"{sum(case['script']) / 2:,.0f}" in capsys.readouterr().out
+
+
+def test_every_case_is_measured_against_the_release_too():
+    assert against_release.STEPS.keys() == speed.CASES.keys()
+
+
+def test_a_ratio_to_the_release_is_the_median_of_the_pairs_ratios():
+    def pair(*speeds):
+        return against_release.Pair(*(against_release.Result(x, 1, 1, "", []) for x in speeds))
+
+    measured = {"sac": [pair(100, 200), pair(300, 100), pair(440, 400)]}
+    table = against_release.figure_table(measured, "steps_per_second")
+    row = [cell for column in table.columns for cell in column.cells]
+    assert row == ["sac", "300", "200", "1.10", "0.50", "3.00"]

@@ -1,14 +1,18 @@
 import os
+import runpy
 from pathlib import Path
 
+import jax
 import numpy as np
 from helpers import ENVIRONMENT, ROOT, command, summary
 
 import ddpg
 import frugalrl
+from frugalrl.run.algorithm import jitted_init
 from frugalrl.storage import trees
 
 FLAGS = "--env-id tiny_envs:Aim-v0 --hidden-sizes 4 --learning-starts 8 --total-timesteps 40"
+FULLY_OPTIMISED = {"xla_backend_optimization_level": 3}
 
 
 def run(name, cache_home):
@@ -29,9 +33,22 @@ def test_a_second_run_compiles_nothing_new_and_a_cache_that_cannot_be_made_is_no
     assert run("third", "a file") == digest
 
 
-def test_call_once_gives_the_weights_of_a_fully_optimised_call(monkeypatch):
-    args, arrays = ddpg.Args(hidden_sizes=(4,)), (np.ones((2, 3), "f"), np.ones((2, 1), "f"))
-    full = ddpg.init_state.lower(args, *arrays).compile({"xla_backend_optimization_level": 3})
+def test_the_first_state_has_the_weights_of_a_fully_optimised_call(monkeypatch):
+    args = ddpg.Args(env_id="tiny_envs:Aim-v0", hidden_sizes=(4,))
+    with ddpg.make_envs(args, num_envs=1, seed=0) as envs:
+        spec = envs.describe()
+    full = jax.jit(lambda: ddpg.init_state(args, spec)).lower().compile(FULLY_OPTIMISED)
     monkeypatch.delenv("XLA_FLAGS")
-    quick = frugalrl.call_once(ddpg.init_state, args, *arrays)
+    jitted_init.cache_clear()
+    quick = jitted_init(ddpg.init_state, args, spec)()
+    assert trees.digest(quick) == trees.digest(full())
+
+
+def test_call_once_gives_the_weights_of_a_fully_optimised_call(monkeypatch):
+    released = runpy.run_path(str(ROOT / "tests/fixtures/release_1/scripts/ddpg.py"))
+    args, init_state = released["Args"](hidden_sizes=(4,)), released["init_state"]
+    arrays = np.ones((2, 3), "f"), np.ones((2, 1), "f")
+    full = init_state.lower(args, *arrays).compile(FULLY_OPTIMISED)
+    monkeypatch.delenv("XLA_FLAGS")
+    quick = frugalrl.call_once(init_state, args, *arrays)
     assert trees.digest(quick) == trees.digest(full(*arrays))

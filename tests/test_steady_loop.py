@@ -2,7 +2,7 @@
 
 import jax
 import pytest
-from helpers import CATCH, train
+from helpers import CATCH, spy_on_update, train
 
 import a3c_pseudocount
 import ddpg
@@ -11,7 +11,7 @@ import ppo_continuous
 import sac
 import sbeed
 import td3
-from frugalrl import Run
+from frugalrl.run.lifecycle import Lifecycle
 
 WARM, COUNTED, TOTAL = 640, 960, 1280  # evaluations come at 500, at 1,000 and at the end
 ENVS = 8
@@ -61,19 +61,23 @@ def guard(level):
 @pytest.mark.parametrize("case", CASES)
 def test_a_warm_loop(case, compilations, capfd, monkeypatch, request):
     script, flags, each_step, each_call = CASES[case]
-    record, seen = Run.record, {"calls": 0}
+    end_round, seen = Lifecycle.end_round, {"step": 0, "calls": 0}
     request.addfinalizer(lambda: guard("allow"))
 
-    def watched_record(run, step, losses, *rest, **options):
-        record(run, step, losses, *rest, **options)
-        seen["calls"] += len(losses) * (WARM < run.step <= COUNTED)
-        if run.step == WARM:
+    def count_call(batch, result):
+        seen["calls"] += WARM <= seen["step"] < COUNTED
+
+    def watched_end_round(life, *given, **options):
+        end_round(life, *given, **options)
+        seen["step"] = life.progress.step
+        if seen["step"] == WARM:
             seen["compiled"] = len(compilations)
             guard("log_explicit")
-        if run.step == COUNTED:
+        if seen["step"] == COUNTED:
             guard("allow")
 
-    monkeypatch.setattr(Run, "record", watched_record)
+    spy_on_update(monkeypatch, count_call, script)
+    monkeypatch.setattr(Lifecycle, "end_round", watched_end_round)
     shared = f"--num-envs {ENVS} --total-timesteps {TOTAL} --eval-interval 500 --log-interval 100"
     train(f"{flags} {shared} --eval-episodes 2", script=script)
 

@@ -1,17 +1,25 @@
 """Run folders and copied scripts of earlier versions keep working. Never remake these fixtures."""
 
 import json
-import runpy
 import shutil
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import CATCH, ROOT, checkpoints, column, contents, parse, rows, summary, train
+from helpers import (
+    CATCH,
+    ROOT,
+    checkpoints,
+    column,
+    contents,
+    evaluate,
+    rows,
+    run_script,
+    summary,
+    train,
+)
 
-import dqn_atari
-from frugalrl import Run, UsageError
+from frugalrl import TrainingRun, UsageError
 from frugalrl.storage import trees
 
 FLAGS = (
@@ -24,31 +32,33 @@ def stored(name):
     return Path(shutil.copytree(ROOT / "tests/fixtures" / name, "run"))
 
 
-def run_script(path, flags, monkeypatch):
-    monkeypatch.setattr(sys, "argv", [str(path), *flags.split()])
-    runpy.run_path(str(path), run_name="__main__")
-
-
 @pytest.mark.parametrize("name", ["format_1", "format_1_without_checkpoints"])
-def test_the_best_model_plays_alike_in_todays_script_and_the_runs_own(name, capsys, monkeypatch):
+def test_the_best_model_plays_alike_in_todays_script_and_the_runs_own(name, capsys):
     run, flags = stored(name), "--evaluate run --eval-episodes 30"
-    dqn_atari.evaluate(parse(flags))
+    evaluate(flags)
     today = json.loads(capsys.readouterr().out.splitlines()[-1])
-    run_script(run / "dqn_atari.py", flags, monkeypatch)
+    run_script(run / "dqn_atari.py", flags)
     assert today == json.loads(capsys.readouterr().out.splitlines()[-1])
     assert today["lengths"] == [4] * 30
 
 
 def test_format_1_opens_whole_and_resumes(monkeypatch):
-    run, restore, opened = stored("format_1"), Run.restore, {}
+    run, opened = stored("format_1"), {}
+    load_state, load_store = TrainingRun.state, TrainingRun.store
     before, history = summary(run), (run / "metrics.jsonl").read_bytes()
 
-    def watched_restore(run, state, **stores):
-        state = restore(run, state, **stores)
-        opened.update(digest=trees.digest(state), batch=stores["replay"].sample(20_000, beta=1))
+    def watched_state(run, init_state):
+        opened["digest"] = trees.digest(state := load_state(run, init_state))
         return state
 
-    monkeypatch.setattr(Run, "restore", watched_restore)
+    def watched_store(run, name, store):
+        load_store(run, name, store)
+        if name == "replay":
+            opened["batch"] = store.sample(20_000, beta=1)
+        return store
+
+    monkeypatch.setattr(TrainingRun, "state", watched_state)
+    monkeypatch.setattr(TrainingRun, "store", watched_store)
     train(FLAGS)
     assert opened["digest"] == before["state_digest"]
     assert set(opened["batch"].indices) <= set(range(60, 360))
@@ -60,9 +70,9 @@ def test_format_1_opens_whole_and_resumes(monkeypatch):
     assert len(column(run, "eval/episodic_return")) == 2
 
 
-def test_format_1_resumes_in_its_own_script_from_its_older_checkpoint(monkeypatch):
+def test_format_1_resumes_in_its_own_script_from_its_older_checkpoint():
     run = stored("format_1")
-    run_script(run / "dqn_atari.py", f"{FLAGS} --run-dir run --resume-from 280", monkeypatch)
+    run_script(run / "dqn_atari.py", f"{FLAGS} --run-dir run --resume-from 280")
     assert [checkpoint.step for checkpoint in checkpoints(run)] == [480, 280, 360]
     assert len(rows(run, "charts/episodic_return")) == 8 * (35 // 4 + 25 // 4)
 
@@ -76,16 +86,20 @@ def test_a_run_without_checkpoints_is_left_as_it_is(capsys):
     assert contents("run") == before | {Path("run/.lock"): b""}
 
 
-def test_a_script_that_never_calls_restore_gets_a_new_folder_each_time(monkeypatch, capsys):
+def test_a_script_that_never_calls_restore_gets_a_new_folder_each_time(capsys):
     script = stored("format_1_without_checkpoints") / "dqn_atari.py"
-    run_script(script, f"{FLAGS} --dry-run", monkeypatch)
+    run_script(script, f"{FLAGS} --dry-run")
     assert not Path("runs").exists()
     for _ in range(2):
-        run_script(script, FLAGS, monkeypatch)
+        run_script(script, FLAGS)
     first, second = sorted(Path("runs").iterdir())
     assert second.name == f"{first.name}-2"
     assert summary(first)["state_digest"] == summary(second)["state_digest"]
-    assert summary(first)["state_digest"] == summary(train(FLAGS, "today"))["state_digest"]
+    # Today's DQN first samples a round later; test_release.py holds it to the released one.
+    run_script(
+        ROOT / "tests/fixtures/release_1/scripts/dqn_atari.py", f"{FLAGS} --run-dir released"
+    )
+    assert summary(first)["state_digest"] == summary("released")["state_digest"]
     with pytest.raises(SystemExit, match="2"):
-        run_script(script, f"{FLAGS} --run-dir {first}", monkeypatch)
+        run_script(script, f"{FLAGS} --run-dir {first}")
     assert "already holds" in capsys.readouterr().err

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import signal
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -17,7 +18,8 @@ from helpers import ENVIRONMENT, ROOT, contents, parse, start, summary, wait_for
 import ppo_continuous
 import sweep
 from frugalrl import UsageError
-from frugalrl.cli.main import read_args
+from frugalrl.cli.main import plan_only
+from frugalrl.cli.settings import read_args
 from frugalrl.compute import jobs, machine
 from frugalrl.compute.jobs import Job, Place, Room
 from frugalrl.tools.sweeps import checking, grid
@@ -41,9 +43,8 @@ def checked(line, script=tiny_script):
     combinations = grid.combinations(axes, options.seeds)
     request = checking.Request("out", fixed, list(axes), combinations, options.seeds)
     Path("request").write_text(json.dumps(request._asdict()))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(checking.VARIABLE, "request")
-        checking.answer(lambda argv: read_args(script.Args, {}, argv), script.train)
+    plan = script.train if script is tiny_script else partial(plan_only, script.ALGORITHM)
+    checking.answer("request", partial(read_args, script.Args, {}), plan)
     answer = json.loads(Path("request").read_text())
     return [checking.Planned(*run) for run in answer["runs"]], answer["problems"]
 

@@ -68,7 +68,7 @@ class TrainingRun:
         self._uncounted_updates = life.progress.updates - algorithm.update.count
         self._round_began_at = self._paid_steps
         self._is_in_round = self._is_checked = False
-        self._variable: StateVariable | None = None
+        self._variable = StateVariable()
         self._objects: list[ObjectStore] = []
         self._threads: Threads | None = None
 
@@ -127,6 +127,7 @@ class TrainingRun:
                 f"the checkpoint's `{name}` does not fit this script: {error}. "
                 "Use the copy of the script in the run's folder."
             ) from error
+        self._saver.remove_leftovers()
         return store
 
     def actors(
@@ -171,7 +172,7 @@ class TrainingRun:
         self._open()
         if self._life.was_finished:
             return False
-        self._variable = self._variable or StateVariable(sys._getframe(1), state)
+        self._variable.follow(sys._getframe(1), state)
         self._end_round(state)
         if self._threads and self._threads.running:  # all comes due once they are at rest
             self._is_in_round = True
@@ -217,6 +218,11 @@ class TrainingRun:
         else:
             self._life.open()
 
+    def _open_to_collect(self) -> None:
+        self._open()
+        if self._life.was_finished:  # a script may collect before its loop
+            raise NothingToDo
+
     def _new_replay(self) -> Any:
         if self._algorithm.make_store is None:
             raise UsageError("--num-actors needs a replay, as the Algorithm's make_store")
@@ -225,16 +231,14 @@ class TrainingRun:
     def _start_fleet(self, recipe: PlayerRecipe, model: Any) -> Any:
         from frugalrl.cluster import fleet
 
-        self._open()
+        self._open_to_collect()
         pack = self._new_replay().packer()
         started = fleet.Fleet(self._args, self._progress, self._args.num_envs, recipe, pack, model)
         self._life.metric_sources.append(started.take_metrics)
         return started
 
     def _add_steps(self, steps: int, episodes: list[Episode], unpaid_steps: int) -> None:
-        self._open()
-        if self._life.was_finished:  # a script may collect before its loop
-            raise NothingToDo
+        self._open_to_collect()
         self._life.add_steps(steps, episodes, unpaid_steps)
 
     def _end_round(self, state: Any) -> None:
@@ -253,7 +257,7 @@ class TrainingRun:
 
     def _end(self) -> None:
         """If the script has left its loop in mid-round, it has decided that the run is done."""
-        if not (self._is_in_round and self._variable):
+        if not self._is_in_round:
             return
         if self._threads:
             self._threads.close()

@@ -26,13 +26,14 @@ class Store(Protocol):
 
 
 class Saver:
-    """Saves a state and its stores. It writes nothing before `go_on`."""
+    """Saves a state and its stores. It changes no checkpoint before `go_on`."""
 
     def __init__(self, run_dir: Path, args: RunArgs) -> None:
         self._run_dir, self._args = run_dir, args
         self._checkpoints = Checkpoints(run_dir / folder.CHECKPOINTS)
         self._stores: dict[str, Store] = {}
-        self._shared: list[str] = []
+        self._shared: list[str] = []  # the stores with folders of their own
+        self._untidied: list[str] = []  # those of them that may hold what a killed run left
         self._first_shapes: trees.Shapes = {}
         self._never_finite: set[str] = set()  # such as a best score that starts at -inf
         self._chosen: Checkpoint | None = None
@@ -70,6 +71,7 @@ class Saver:
         if hasattr(store, "keep_in"):
             store.keep_in(self._checkpoints.root / name)
             self._shared.append(name)
+            self._untidied.append(name)
 
     def load_store(self, name: str, as_saved: bool = False) -> None:
         """`as_saved` is for the first release's scripts, which read their own layout."""
@@ -77,12 +79,18 @@ class Saver:
             with upgrading.file_of(self._chosen, name, as_saved) as path:
                 self._stores[name].load(path)
 
+    def remove_leftovers(self) -> None:
+        """Of killed saves, as the disk may be full. Call it before a store can write new files."""
+        if self._checkpoints.root.exists() and self._untidied:
+            self._checkpoints.prune(None, self._untidied)
+        self._untidied = []
+
     def go_on(self) -> None:
         """Make the folder agree with the chosen checkpoint."""
         for outdated in (folder.SUMMARY, folder.ERROR):
             (self._run_dir / outdated).unlink(missing_ok=True)
         self._chosen = self._chosen and self._checkpoints.make_newest(self._chosen)
-        self._checkpoints.prune(None, self._shared)  # first, as the disk may be full
+        self._checkpoints.prune(None, self._untidied)  # first, as the disk may be full
         history.rewind(self._run_dir, self._checkpoints, self._chosen)
         self._last_save = time.monotonic()
 

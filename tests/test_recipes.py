@@ -1,0 +1,100 @@
+"""Each recipe of docs/recipes.md, with its own edits and commands, and a stop on the way."""
+
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from diffs import patched
+from helpers import ROOT, checkpoints, column, contents, rows, run_script, stopped_at, summary
+
+PAGE = (ROOT / "docs/recipes.md").read_text("utf-8")
+RECIPES = dict(section.split("\n", 1) for section in PAGE.split("\n## ")[1:])
+
+
+def commands_of(title):
+    """Make the copy, and return each command as a script and its flags."""
+    original, copy = re.search(r"Copy `(\w+\.py)` to `(\w+\.py)`", RECIPES[title]).groups()
+    source = (ROOT / original).read_text()
+    for diff in re.findall(r"```diff\n(.*?)```", RECIPES[title], re.S):
+        source = patched(source, diff)
+    Path(copy).write_text(source)
+    found = re.findall(r"^python (-m )?(\S+) (.*)", RECIPES[title], re.M)
+    return [(ROOT / f"{name}.py" if module else name, flags) for module, name, flags in found]
+
+
+def with_a_stop(step, script, flags):
+    with stopped_at(step):
+        run_script(script, flags)
+    run_script(script, flags)
+    run = Path(flags.split()[-1])
+    assert column(run, "charts/restarts") == [1]
+    assert summary(run)["finished"]
+    return run
+
+
+def saved_state(checkpoint):
+    return dict(np.load(checkpoint.path / "state.npz"))
+
+
+def test_every_recipe_has_a_test():
+    assert len(RECIPES) == len([name for name in globals() if name.startswith("test_recipe_")])
+
+
+def test_recipe_stop_at_a_score(capsys):
+    [command] = commands_of("Stop at a score")
+    run = with_a_stop(7000, *command)
+    returns = column(run, "charts/episodic_return")
+    assert np.mean(returns[-20:]) >= -900 > np.mean(returns[-36:-16])
+    assert checkpoints(run)[0].step == summary(run)["global_step"] < 200_000
+    run_script(*command)
+    assert "already finished" in capsys.readouterr().out
+
+
+def test_recipe_reward_bonus():
+    [(script, flags)] = commands_of("A reward bonus with its own network")
+    run = with_a_stop(3000, script, flags)
+    bonuses = column(run, "charts/bonus")
+    assert 0 < bonuses[-1] < bonuses[0] / 5
+    last, stopped = map(saved_state, checkpoints(run))
+    for name in [name for name in last if name.startswith(("random_params", "predictor_params"))]:
+        assert np.array_equal(last[name], stopped[name]) == name.startswith("random")
+    assert last["predictor_opt_state/0/count"] == summary(run)["updates"] == 625
+
+    run_script(script, f"{flags} --total-timesteps 2000 --bonus-scale 1e4 --run-dir rich")
+    assert column("rich", "losses/td_loss")[0] > 10 * column(run, "losses/td_loss")[0]
+
+
+def test_recipe_one_more_column():
+    run = with_a_stop(504, *commands_of("One more column in the replay")[0])
+    means = column(run, "charts/behaviour_log_prob")
+    # The first batches are mostly of uniform actions, which were stored before the stop.
+    assert means[0] == pytest.approx(-np.log(2), abs=0.4)
+    assert means[-1] > means[0] + 0.1
+
+
+def test_recipe_noisy_layers():
+    run = with_a_stop(6000, *commands_of("Noisy layers in DQN")[0])
+    assert set(column(run, "charts/epsilon")) == {0}
+    assert summary(run)["best_eval_return"] > 100  # random actions score 22
+    sigmas = saved_state(checkpoints(run)[0])["model/params/params/NoisyDense_0/Dense_1/kernel"]
+    assert sigmas.std() > 1e-3  # they all began alike
+
+
+def test_recipe_training_from_a_stored_replay():
+    collecting, (script, flags) = commands_of("Training from a stored replay")
+    run_script(*collecting)
+    before = contents("runs/random")
+    run_script(script, f"{flags} --run-dir straight")
+    with stopped_at(4000):
+        run_script(script, flags)
+    assert contents("runs/random") == before
+    shutil.rmtree("runs/random")
+    run_script(script, flags)
+
+    run = "runs/offline"
+    assert not rows(run, "charts/episodic_return")
+    assert set(column(run, "replay/size")) == {5000}
+    assert summary(run)["best_eval_return"] > 100  # the data's actions score 22
+    assert summary(run)["state_digest"] == summary("straight")["state_digest"]
