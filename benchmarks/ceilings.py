@@ -21,7 +21,8 @@ import numpy as np
 
 import frugalrl
 from frugalrl.cli.main import main
-from frugalrl.run.threads import Crew
+from frugalrl.run.algorithm import build_envs
+from frugalrl.run.lifecycle import Lifecycle
 
 Script = dict[str, Any]  # its globals
 
@@ -31,7 +32,7 @@ def tell(**facts: Any) -> None:
 
 
 def no_update(args: Any, state: Any, batch: Any) -> Any:
-    jax.block_until_ready(batch)  # the frames do have to arrive
+    jax.block_until_ready(jax.device_put((batch.obs, batch.next_obs)))  # they do have to arrive
     return state, np.zeros(len(batch.rewards)), {}
 
 
@@ -49,7 +50,7 @@ class Watcher:
 
     def __init__(self, script: Script, args: Any, no_op: bool) -> None:
         self.script, self.args, self.no_op = script, args, no_op
-        self.jitted = {name: script[name] for name in script.keys() & {"update", "gradients"}}
+        self.updates = {name: script[name] for name in script.keys() & {"update", "gradients"}}
         self.inputs: dict[str, Any] = {}  # of the last call of each
         self.workers = getattr(args, "num_workers", 1)
         self.started = self.seconds = 0.0
@@ -57,37 +58,43 @@ class Watcher:
         self.has_stepped = self.has_just_updated = False
 
     def train(self) -> None:
-        record, keep_going, rounds = frugalrl.Run.record, frugalrl.Run.keep_going, Crew.rounds
+        end_round, keep_going = Lifecycle.end_round, Lifecycle.keep_going
+        has_time_for = Lifecycle.has_time_for
 
-        def watched_record(run: Any, step: Any, losses: Any, *rest: Any, **more: Any) -> None:
-            record(run, step, losses, *rest, **more)
+        def watched_end_round(life: Lifecycle, results: Any, waits: bool) -> None:
+            end_round(life, results, waits)
             if not self.has_stepped:
                 device = jax.devices()[0]
                 tell(first_step_at=time.time(), platform=device.platform, device=device.device_kind)
-            self.has_stepped, self.has_just_updated = True, bool(losses)
-            self.calls += len(losses)
+            self.has_stepped = True
 
-        def watched_keep_going(run: Any, state: Any) -> bool:
+        def watched_keep_going(life: Lifecycle) -> bool:  # A3C's workers are at rest here
             if self.has_just_updated and self.is_time():
-                self.pause(run.step, jax.block_until_ready(state))
-            return keep_going(run, state)
+                self.pause(life.progress.step, jax.block_until_ready(life.state))
+            self.has_just_updated = False
+            return keep_going(life)
 
-        def watched_rounds(crew: Crew, jobs: Any, may_start: Any) -> Any:
-            return rounds(crew, jobs, lambda running: not self.is_time() and may_start(running))
+        def watched_has_time_for(life: Lifecycle, steps: int) -> bool:
+            return not self.is_time() and has_time_for(life, steps)
 
-        spies: Script = {name: partial(self.spy, name) for name in self.jitted}
-        for name, spy in spies.items():
-            spy.lower = self.jitted[name].lower
+        spies = {name: partial(self.spy, name) for name in self.updates}
         with (
             patch.dict(self.script, spies),
-            patch.multiple(frugalrl.Run, record=watched_record, keep_going=watched_keep_going),
-            patch.object(Crew, "rounds", watched_rounds),
+            patch.object(Lifecycle, "end_round", watched_end_round),
+            patch.object(Lifecycle, "keep_going", watched_keep_going),
+            patch.object(Lifecycle, "has_time_for", watched_has_time_for),
         ):
             self.script["train"](self.args)
 
     def spy(self, name: str, args: Any, state: Any, *data: Any) -> Any:
         self.inputs[name] = data
-        return (no_update if self.no_op else self.jitted[name])(args, state, *data)
+        if name == "update":
+            self.calls += 1
+            self.has_just_updated = True
+        if self.no_op:
+            self.updates[name].count += args.updates_per_call  # or DQN would stay at its first
+            return no_update(args, state, *data)
+        return self.updates[name](args, state, *data)
 
     def is_time(self) -> bool:
         return time.perf_counter() >= self.started + self.seconds
@@ -104,7 +111,8 @@ class Watcher:
 
     @cached_property
     def envs(self) -> frugalrl.Envs:
-        return self.script["make_envs"](self.args, self.args.num_envs * self.workers)
+        count = self.args.num_envs * self.workers
+        return build_envs(self.script["make_envs"], self.args, count, self.args.seed)
 
     def environments_alone(self) -> float:
         envs, count = self.envs, self.envs.num_envs
@@ -117,12 +125,12 @@ class Watcher:
     def updates_alone(self, state: Any) -> float:
         """Calls a second. A3C's update has two parts, and runs in as many threads as it has."""
         state, inputs = jax.device_put((state, self.inputs), may_alias=False)  # it is donated
-        args, update = self.args, self.jitted["update"]
+        args, update = self.args, self.updates["update"].jitted  # which the run does not count
 
         def call() -> Any:
             nonlocal state
             if "gradients" in inputs:
-                grads, _ = self.jitted["gradients"](args, state.model, *inputs["gradients"])
+                grads, _ = self.updates["gradients"].jitted(args, state, *inputs["gradients"])
                 return update(args, state, grads, *inputs["update"][1:])
             state, *rest = update(args, state, *inputs["update"])
             return rest
@@ -138,11 +146,13 @@ if __name__ == "__main__":
     parser.add_argument("command", nargs=argparse.REMAINDER)
     options = parser.parse_args()
 
-    def watched_main(args_type: Any, presets: Any, train: Any, evaluate: Any) -> None:
+    def watched_main(
+        args_type: Any, presets: Any, train: Any, algorithm: frugalrl.Algorithm
+    ) -> None:
         def watched_train(args: Any) -> None:
             Watcher(train.__globals__, args, options.no_op).train()
 
-        main(args_type, presets, watched_train, evaluate)
+        main(args_type, presets, watched_train, algorithm=algorithm)
 
     sys.argv = options.command
     with patch.object(frugalrl, "main", watched_main), redirect_stdout(sys.stderr):

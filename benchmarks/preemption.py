@@ -5,19 +5,22 @@ python benchmarks/preemption.py times
 """
 
 import argparse
+import itertools
 import os
 import random
+import signal
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 from harness import PONG, print_machine, read_rows, read_summary, start_dqn, wait_for
 
 import dqn_atari
-from frugalrl import Run
+import frugalrl
 
 QUIZ = (
     "--env-id synthetic_envs:Quiz-v0 --conv-channels 4 --conv-kernels 4 --conv-strides 4 "
@@ -57,17 +60,21 @@ def kills(folder: Path, count: int) -> None:
 
 def store_a_million(run_dir: Path) -> None:
     """A checkpoint of the defaults at 1M steps. To save time, 16,000 real steps repeat in it."""
-    args = dqn_atari.Args(env_id=PONG, run_dir=str(run_dir))
-    with dqn_atari.make_envs(args, args.num_envs) as envs, Run(args, envs) as run:
-        state = dqn_atari.init_state(args, envs.num_actions, envs.obs)
-        replay = dqn_atari.make_replay(args, envs)
-        actor = dqn_atari.Actor(args, envs, run, state.model)
-        run.keep_going(run.restore(state, replay=replay, actor=actor))
+    args = dqn_atari.Args(env_id=PONG, run_dir=str(run_dir), eval_interval=0)
+    with dqn_atari.make_envs(args, num_envs=args.num_envs, seed=args.seed) as envs:
         actions = np.random.default_rng(0).integers(envs.num_actions, size=(2000, args.num_envs))
-        recorded = [envs.step(row)[:6] for row in actions]
-        while run.step < args.buffer_size:
-            replay.add(*recorded[run.step // args.num_envs % len(recorded)])
-            run.step += args.num_envs
+        recorded = [envs.step(row) for row in actions]
+    with suppress(SystemExit), frugalrl.open_run(args, dqn_atari.ALGORITHM) as run:
+        state = run.state(dqn_atari.init_state)
+        replay = run.store("replay", dqn_atari.make_replay(args, run.spec))
+        run.actors(dqn_atari.init_actor, dqn_atari.collect)  # the checkpoint needs its actor
+        while run.keep_going(state):
+            for steps in itertools.islice(
+                itertools.cycle(recorded), args.buffer_size // args.num_envs
+            ):
+                replay.add_steps(steps)
+            run.count_steps(len(replay))
+            signal.raise_signal(signal.SIGTERM)  # a `break` would mark the run as finished
 
 
 def evict(folder: Path) -> None:

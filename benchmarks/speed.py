@@ -138,7 +138,8 @@ def measure(case: Case, options: argparse.Namespace, peers: dict[str, Ask]) -> d
 
 def table(results: dict[str, Any]) -> Table:
     headings = ["Case", "Steps/s", "Environments alone", "Update alone", "Of the bound"]
-    headings += [*PEERS.values(), "Against the faster", "First step, s; cached"]
+    headings += [*PEERS.values(), "Against the faster"]
+    headings += ["First step, s", "First step with a cache, s"]
     drawn = Table(*headings, box=box.MARKDOWN)
     for name, result in results.items():
         ours, peers = median(result["script"]), {k: median(v) for k, v in result["peers"].items()}
@@ -149,7 +150,8 @@ def table(results: dict[str, Any]) -> Table:
             f"{median(shares):.0%}",
             *(f"{peers[peer]:,.0f}" if peer in peers else "" for peer in PEERS.values()),
             f"{ours / max(peers.values()):.2f}x" if peers else "",
-            f"{result['first_step_seconds']:.1f}; {result['cached_first_step_seconds']:.1f}",
+            f"{result['first_step_seconds']:.1f}",
+            f"{result['cached_first_step_seconds']:.1f}",
         )
     return drawn
 
@@ -199,7 +201,7 @@ def main(argv: list[str]) -> None:
             report["seconds"] = time.monotonic() - started
             options.out.write_text(json.dumps(report, indent=2))
 
-    Console(width=160).print(table(report["cases"]))
+    Console(width=180).print(table(report["cases"]))
     if "pipeline" in report:
         print(f"DQN with no update: {median(report['pipeline']):,.0f} sampled transitions a second")
     print(f"{report['hardware']}\nTook {report['seconds']:.0f} s. Every round: {options.out}")

@@ -1,4 +1,4 @@
-"""Screens for the benchmarks: `synthetic_envs:Quiz-v0` and `synthetic_envs:Static-v0`."""
+"""Screens for the benchmarks: `synthetic_envs:Quiz-v0`, and likewise `Static-v0` and `Catch-v0`."""
 
 from typing import Any
 
@@ -27,6 +27,32 @@ class Static(gym.Env):
         return self.screen
 
 
+class Catch(gym.Env):
+    """Move a paddle under a falling ball: 1 for a catch, -1 for a miss. Chance scores -0.6."""
+
+    observation_space = gym.spaces.Box(0, 255, (20, 20, 1), np.uint8)
+    action_space = gym.spaces.Discrete(3)  # left, stay, right
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self.ball = int(self.np_random.integers(5))
+        self.fallen, self.paddle = 0, 2
+        return self._draw(), {}
+
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:
+        self.paddle = min(max(self.paddle + action - 1, 0), 4)
+        self.fallen += 1
+        if self.fallen < 4:
+            return self._draw(), 0.0, False, False, {}
+        return self._draw(), 1.0 if self.ball == self.paddle else -1.0, True, False, {}
+
+    def _draw(self) -> np.ndarray:
+        grid = np.zeros((5, 5, 1), np.uint8)
+        grid[self.fallen, self.ball] = grid[4, self.paddle] = 255
+        return grid.repeat(4, axis=0).repeat(4, axis=1)
+
+
+gym.register("Catch-v0", f"{__name__}:Catch")
 _ENTRY = f"{__name__}:Static"
 gym.register("Quiz-v0", _ENTRY, max_episode_steps=1, kwargs={"shape": (12, 12), "actions": 2})
 gym.register(
