@@ -1,27 +1,25 @@
 """A replay buffer that stores each frame once, compressed without loss. Needs NumPy and lz4.
 
-    replay = Replay(1_000_000, obs_shape=(4, 84, 84), obs_dtype=np.uint8, stacked=True)
-    replay.add(obs, actions, rewards, next_obs, terminated, truncated)  # a row for each stream
-    batch = replay.sample(32, n_step=3, gamma=0.99)
+Replay        adds transitions, draws n-step windows and sequences, and sets priorities
+_SumTree      draws in proportion to the priorities
+_Frames       links each stream's frames into short blocks, and rebuilds stacks from them
+_ArrayFrames  holds the bytes of small frames, in one array
+_BlockFrames  holds those of pictures, in lz4 blocks
 
 Transitions sit in one ring, in order of arrival: number i has index i and slot i % capacity. Each
 has a row in every column, the address of its newest frame, and a link to the next transition of
-its episode. Frames sit in short blocks, each from one stream (one environment).
+its episode. A stream is a source of consecutive transitions, usually one environment.
 
-Files, the forecast and chunks from other machines are in frugalrl/storage/replay_*.py. Those
-modules read this one's attributes, so search them too before you rename one.
+What serves a run (`add_steps`, `batches`, `save`, `load` and more) is inherited from FrugalRL. Its
+frugalrl/storage/replay_*.py read this file's attributes, so search them before you rename one.
 """
 
 import functools
-import importlib
 import math
-import os
 import sys
-from collections import OrderedDict, deque, namedtuple
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections import OrderedDict, namedtuple
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext, suppress
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -29,17 +27,27 @@ import lz4.block
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+try:
+    from frugalrl.storage.replay_plumbing import Plumbing
+except ImportError:
+
+    class Plumbing:  # type: ignore[no-redef]
+        def __init__(self, *_: Any) -> None:
+            self._folder = None
+            self._in_background = ThreadPoolExecutor(4, "replay").submit
+
+        def __getattr__(self, name: str) -> Any:
+            raise AttributeError(f"replay.py alone has no {name!r}: FrugalRL is needed")
+
+
 __all__ = ["Batch", "Pieces", "Replay", "Sequences"]
 
 _NONE = -1  # a link that leads nowhere
 _MIN_PRIORITY = 1e-6  # keeps a transition with no error drawable
 _MAX_DEFERRED_DRAWS = 8  # deferred priorities wait for no more draws than this
 _MAX_DEFERRED = 32  # and no more batches of them wait at once
-_MAX_QUEUED = 8  # batches that are drawn ahead
-_THREADS = min(4, os.cpu_count() or 1)  # that decompress
 _SMALL_FRAME = 2048  # plain frames below this stay in one array, where NumPy gathers them quickly
 _LZ4_REACH = 65_535  # lz4 looks no further back, so larger frames gain nothing from neighbours
-_ALIGNMENT = 64  # JAX on a CPU takes an array that starts at a multiple of this without a copy
 
 
 class Batch(NamedTuple):
@@ -71,7 +79,7 @@ _STEP_FIELDS = {"obs", "actions", "rewards", "next_obs", "terminated", "truncate
 _TAKEN_NAMES = {*_STEP_FIELDS, *Batch._fields, *Sequences._fields, "streams", "add_to", "self"}
 
 
-class Replay:
+class Replay(Plumbing):
     """Holds the newest `capacity` transitions of any number of streams. Use it from one thread.
 
     `obs_shape` may also be a spec (anything with a shape and a dtype) or a nested dict of specs,
@@ -99,19 +107,12 @@ class Replay:
         updates_per_call: int = 1,
         sequences: bool = False,
     ) -> None:
-        self._arguments: dict[str, Any] = dict(locals())  # for `alike` and `packer`
-        del self._arguments["self"]
         if not (1 <= capacity < 2**31 and capacity == int(capacity)):
             raise ValueError(f"capacity must be a whole number from 1 to 2**31 - 1, not {capacity}")
         if not 0 <= alpha <= 1:
             raise ValueError(f"alpha must be from 0 to 1, not {alpha}")
-        if min(batch_size, n_step, updates_per_call) < 1:
-            raise ValueError("batch_size, n_step and updates_per_call must be at least 1")
         self.capacity, self.alpha = int(capacity), alpha
-        self.batch_size, self.updates_per_call = batch_size, updates_per_call
-        self.n_step, self.gamma, self.sequences = n_step, gamma, sequences
         self.column_specs = dict(columns or {})
-        self.timer: Callable[[], AbstractContextManager[Any]] = nullcontext
 
         # Every array has no rows until the first add, so that planning a run takes no memory.
         self._added = 0
@@ -130,37 +131,19 @@ class Replay:
         # For each stream, the longest idle first: its newest index, and whether the episode ended.
         self._streams: OrderedDict[Hashable, tuple[int, bool]] = OrderedDict()
 
-        if not (isinstance(obs_shape, dict) or hasattr(obs_shape, "dtype")):
-            obs_shape = SimpleNamespace(shape=obs_shape, dtype=obs_dtype)
-        specs = _leaves(obs_shape)
-        self._frames = {path: _frames_for(spec, stacked, compress) for path, spec in specs.items()}
-        self._has_pictures = any(frames.is_picture for frames in self._frames.values())
-        self.batches_in_flight = 1 + (_MAX_QUEUED if self._has_pictures else 1)  # at most
+        is_spec = isinstance(obs_shape, dict) or hasattr(obs_shape, "dtype")
+        specs = obs_shape if is_spec else SimpleNamespace(shape=obs_shape, dtype=obs_dtype)
+        self._nested_frames = _map(lambda spec: _frames_for(spec, stacked, compress), specs)
+        self._frames: dict[tuple[str, ...], _Frames] = _leaves(self._nested_frames)
 
         self._rng = np.random.default_rng(seed)
         self._draws = 0
         self._tree = _SumTree(0)  # of priority ** alpha
         self._max_priority = 1.0
         self._deferred: list[tuple[int, int, Any, Any]] = []  # _added, _draws, indices, priorities
-
-        self._updates_due = 0.0
-        self._queue: deque[Future[Any]] = deque()
-        self._threads = ThreadPoolExecutor(_THREADS, "replay")  # they start as they are needed
-        self._unfinished: set[Future[Any]] = set()  # files must outlive these reads
-        self._folder: Any = None
+        super().__init__(Replay, locals())  # it keeps the arguments, to make others like this one
 
     # Storing
-
-    def add_steps(self, steps: Any) -> None:
-        """Add a named tuple of `add`'s arrays and the columns, or whatever has an `add_to`."""
-        with self.timer():
-            if hasattr(steps, "add_to"):
-                steps.add_to(self)
-            else:
-                fields = steps._asdict()
-                self._check_columns(fields.keys() - _STEP_FIELDS)
-                fields.pop("episodes", None)
-                self.add(**fields)
 
     def add(
         self,
@@ -210,8 +193,6 @@ class Replay:
         self._append_rows(rows, addresses)
 
     def _check_columns(self, names: Any) -> None:
-        if names == self.column_specs.keys():
-            return
         for name in names - self.column_specs.keys():
             advice = f"declare it with Replay(..., columns={{{name!r}: ArraySpec(shape, dtype)}})"
             raise ValueError(f"{name!r} is not a column of the replay: {advice}")
@@ -291,38 +272,7 @@ class Replay:
         """Draw `length` steps in a row, with every observation. They stop where windows do."""
         return self._draw_sequences(batch_size, length, beta)()
 
-    def batches(self, updates: float, *, beta: float = 1.0) -> Iterator[Any]:
-        """Add `updates` to those due, and yield a batch for each `updates_per_call` of them."""
-        if not 0 <= updates < math.inf:
-            raise ValueError(f"updates must be finite and not negative, not {updates}")
-        self._updates_due += float(updates)
-        return self._due_batches(beta)
-
-    def draw_ahead(self, count: int, beta: float = 1.0) -> None:
-        """Top the queue of `batches` up to `count`. Only pictures are worth a thread."""
-        while self._has_pictures and len(self._queue) < min(count, _MAX_QUEUED):
-            self._queue.append(self._in_background(self._draw_for_updates(beta)))
-
-    def _due_batches(self, beta: float) -> Iterator[Any]:
-        count = int((self._updates_due + 1e-9) / self.updates_per_call)  # 1e-9 is for rounding
-        if count == 0 or len(self) == 0:
-            return
-        for remaining in range(count, 0, -1):
-            with self.timer():
-                self.draw_ahead(remaining, beta)
-                read = self._queue.popleft().result if self._queue else self._draw_for_updates(beta)
-                batch = read()
-            self._updates_due = max(self._updates_due - self.updates_per_call, 0.0)
-            yield batch
-        with self.timer():
-            self.draw_ahead(count, beta)  # these decompress while the environments step
-
-    def _draw_for_updates(self, beta: float) -> Callable[[], Any]:
-        if self.sequences:
-            return self._draw_sequences(self.batch_size, self.n_step, beta, self.updates_per_call)
-        return self._draw_batch(
-            self.batch_size, self.n_step, self.gamma, beta, self.updates_per_call
-        )
+    sample_pieces = sample_sequences
 
     def _draw(self, batch_size: int, length: int, beta: float, updates: int) -> tuple[Any, ...]:
         """Slots and mask, both [rows, length], weights and indices. Padding repeats a slot."""
@@ -363,15 +313,13 @@ class Replay:
         fields["rewards"] = discounted.sum(axis=1, where=mask).astype(np.float32)
         discounts = np.where(self._columns["terminated"][last], 0, gamma ** mask.sum(axis=1))
         fields["discounts"] = discounts.astype(np.float32)
-        readers = {path: f.window_reader(first, last) for path, f in self._frames.items()}
+        readers = _map(lambda frames: frames.window_reader(first, last), self._nested_frames)
 
         def finish() -> Batch:
-            pairs = {path: read() for path, read in readers.items()}
-            obs = _nested({path: pair[0] for path, pair in pairs.items()})
-            next_obs = _nested({path: pair[1] for path, pair in pairs.items()})
-            return self._batch_type(
-                obs=obs, next_obs=next_obs, weights=weights, indices=indices, **fields
-            )
+            pairs = _map(lambda read: read(), readers)
+            fields["obs"] = _map(lambda pair: pair[0], pairs)
+            fields["next_obs"] = _map(lambda pair: pair[1], pairs)
+            return self._batch_type(weights=weights, indices=indices, **fields)
 
         return finish
 
@@ -382,19 +330,13 @@ class Replay:
         fields = {name: self._columns[name][slots] for name in ("actions", *self.column_specs)}
         fields["rewards"] = np.where(mask, self._columns["rewards"][slots], 0)
         fields["terminated"] = self._columns["terminated"][slots[:, -1]]
-        readers = {path: frames.sequence_reader(slots) for path, frames in self._frames.items()}
+        readers = _map(lambda frames: frames.sequence_reader(slots), self._nested_frames)
 
         def finish() -> Sequences:
-            obs = _nested({path: read()[0] for path, read in readers.items()})
+            obs = _map(lambda read: read()[0], readers)
             return self._sequences_type(obs, mask=mask, weights=weights, indices=indices, **fields)
 
         return finish
-
-    def _in_background(self, job: Callable[[], Any]) -> Future[Any]:
-        future = self._threads.submit(job)
-        self._unfinished.add(future)
-        future.add_done_callback(self._unfinished.discard)
-        return future
 
     # Priorities
 
@@ -432,7 +374,7 @@ class Replay:
             del self._deferred[0]
             self.update_priorities(indices, priorities)
 
-    # Sizes and shapes
+    # Sizes
 
     def __len__(self) -> int:
         return min(self._added, self.capacity)
@@ -447,71 +389,6 @@ class Replay:
         columns = sum(c.itemsize * math.prod(c.shape[1:]) for c in self._columns.values())
         links = 4 * (1 + len(self._frames))  # the successor, and the addresses
         return columns + links + (8 if self.alpha else 0)
-
-    def metrics(self) -> dict[str, int]:
-        return {"replay/size": len(self), "replay/bytes": self.nbytes}
-
-    def alike(self, capacity: int) -> "Replay":
-        """An empty replay with the same settings and another capacity."""
-        arguments: dict[str, Any] = {**self._arguments, "capacity": capacity}
-        return Replay(**arguments)
-
-    def example_batch(self) -> Any:
-        """The shapes and types of what `batches` yields."""
-        rows = self.updates_per_call * self.batch_size
-        return self.blank_sequences(rows, self.n_step) if self.sequences else self.blank_batch(rows)
-
-    def blank_batch(self, batch_size: int) -> Batch:
-        """The shapes and types of a sample. It takes no memory, however large it is."""
-        fields = self._blank_columns(batch_size)
-        del fields["terminated"]
-        obs, numbers = self._blank_obs(batch_size), _blank(np.float32, batch_size)
-        fields |= {"weights": numbers, "indices": _blank(np.int64, batch_size)}
-        return self._batch_type(obs=obs, next_obs=obs, discounts=numbers, **fields)
-
-    def blank_sequences(self, batch_size: int, length: int) -> Sequences:
-        """As `blank_batch`, for `sample_sequences`."""
-        fields = self._blank_columns(batch_size, length)
-        fields["mask"] = _blank(bool, batch_size, length)
-        fields["terminated"] = _blank(bool, batch_size)
-        fields["weights"] = _blank(np.float32, batch_size)
-        fields["indices"] = _blank(np.int64, batch_size)
-        return self._sequences_type(obs=self._blank_obs(batch_size, length + 1), **fields)
-
-    def _blank_columns(self, *rows: int) -> dict[str, np.ndarray]:
-        return {name: _blank(c.dtype, *rows, *c.shape[1:]) for name, c in self._columns.items()}
-
-    def _blank_obs(self, *rows: int) -> Any:
-        return _nested({path: _blank(f.dtype, *rows, *f.shape) for path, f in self._frames.items()})
-
-    sample_pieces = sample_sequences
-    blank_pieces = blank_sequences
-
-    # Files and other machines. Only these need FrugalRL.
-
-    def keep_in(self, folder: str | os.PathLike[str]) -> None:
-        """Let frames move to files in this folder, so that the replay can outgrow the memory."""
-        _library("spilling").keep_in(self, folder)
-
-    def save(self, path: str | os.PathLike[str]) -> list[Path]:
-        """Write what is new to the folder, then `path`. Returns the files that `load` will need."""
-        return _library("saving").save(self, path)
-
-    def load(self, path: str | os.PathLike[str]) -> None:
-        """Become a saved replay, or that of a run's folder, with all episodes cut off."""
-        _library("saving").load(self, path)
-
-    def forecast(self, transitions: int) -> tuple[int, int]:
-        """Bytes of memory and of disk for this many transitions like those held, with a folder."""
-        return _library("forecast").forecast(self, transitions)
-
-    def packer(self) -> Callable[[Iterable[Any], int], Any]:
-        """`pack(steps, count)`, which can be pickled, and makes a chunk of `count` rows."""
-        return functools.partial(_library("chunks").pack, Replay, self._arguments)
-
-    def add_chunk(self, chunk: Any, source: Hashable) -> None:
-        """Add a chunk without opening its frames. Episodes go on from the source's last chunk."""
-        _library("chunks").add_chunk(self, chunk, source)
 
 
 class _SumTree:
@@ -571,7 +448,6 @@ class _Frames:
         self.newest: dict[Hashable, tuple[int, bytes]] = {}  # each stream's address and next_obs
         self.previous = np.zeros(0, np.int32)  # for each block, the one before it in its stream
         self.unused: list[int] = []
-        self.filling: set[int] = set()
         self.on_disk: Any = None  # knows which blocks are in files, once there is a folder
 
     @property
@@ -605,10 +481,7 @@ class _Frames:
         if offset == 0:
             block = self.take_unused()
             self.previous[block] = last // self.block_length
-            self.filling.add(block)
         self.put(block, offset, frame)
-        if offset == self.block_length - 1:
-            self.filling.remove(block)
         return block * self.block_length + offset
 
     def history(self, addresses: np.ndarray, length: int) -> np.ndarray:
@@ -666,7 +539,6 @@ class _Frames:
 
     def free(self, block: int) -> None:
         self.unused.append(block)
-        self.filling.discard(block)
         if self.on_disk:
             self.on_disk.forget(block)
 
@@ -697,6 +569,9 @@ class _ArrayFrames(_Frames):
 
 class _BlockFrames(_Frames):
     """Frames in separate blocks, which lz4 compresses as each becomes full."""
+
+    is_lz4 = True  # make this False if you change `encode` and `decode`
+    faster_reader: Any = None  # FrugalRL's, which gives what `reader` does and also reads files
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -730,54 +605,29 @@ class _BlockFrames(_Frames):
         is_plain = isinstance(content, bytearray) or not self.compress
         return memoryview(content if is_plain else lz4.block.decompress(content))
 
-    @functools.cached_property
-    def faster_plan(self) -> Any:
-        """FrugalRL's stand-in for `plan` and `decode`. Return None here if you change the codec."""
-        with suppress(ImportError):
-            return _library("lz4").planner(self)
-
     def reader(self, addresses: np.ndarray) -> Callable[[], np.ndarray]:
-        blocks, fill = (self.faster_plan or self.plan)(addresses)
-        contents = [self.blocks[block] for block in blocks.tolist()]  # they outlive being freed
-        if self.on_disk:
-            fill = self.on_disk.reading_files(blocks, fill)
+        if self.faster_reader:
+            return self.faster_reader(self, addresses)
+        blocks, offsets = np.divmod(addresses, self.block_length)
+        # Taken now, as an add may free these blocks before the read.
+        contents = {block: self.blocks[block] for block in np.unique(blocks).tolist()}
 
         def read() -> np.ndarray:
-            size = addresses.size * self.frame_bytes
-            room = np.empty(size + _ALIGNMENT, np.uint8)
-            stacks = room[-room.ctypes.data % _ALIGNMENT :][:size].reshape(*addresses.shape, -1)
-            fill(stacks, iter(contents))
+            stacks = np.empty((*addresses.shape, self.frame_bytes), np.uint8)
+            for block, content in contents.items():
+                frames = np.asarray(self.decode(content)).reshape(self.block_length, -1)
+                wanted = blocks == block
+                stacks[wanted] = frames[offsets[wanted]]
             return self.as_obs(stacks)
 
         return read
-
-    def plan(self, addresses: np.ndarray) -> tuple[np.ndarray, Callable[..., None]]:
-        """The blocks that hold these frames, and a function that copies the frames out of them."""
-        flat = addresses.ravel()
-        # Frames that follow each other in a block, as most of a stack's do, are copied in one go.
-        follows = (flat[1:] == flat[:-1] + 1) & (flat[1:] % self.block_length > 0)
-        firsts = np.flatnonzero(np.append(True, ~follows))
-        counts = np.diff(firsts, append=len(flat))
-        order = np.argsort(flat[firsts])  # so that each block is opened once
-        blocks, offsets = np.divmod(flat[firsts[order]], self.block_length)
-        copies = self.frame_bytes * np.stack([firsts[order], offsets, counts[order]], axis=1)
-        opens = np.diff(blocks, prepend=_NONE) > 0
-
-        def fill(stacks: np.ndarray, contents: Iterator[Any]) -> None:
-            target = stacks.reshape(-1).data
-            for is_new, (to, start, length) in zip(opens.tolist(), copies.tolist(), strict=True):
-                if is_new:
-                    plain = self.decode(next(contents))
-                target[to : to + length] = plain[start : start + length]
-
-        return blocks[opens], fill
 
     def grow(self, blocks: int) -> None:
         super().grow(blocks)
         self.blocks.extend([b""] * blocks)
 
     def free(self, block: int) -> None:
-        if block not in self.filling:
+        if isinstance(self.blocks[block], bytes):
             self.full_bytes -= len(self.blocks[block])
         self.blocks[block] = b""
         super().free(block)
@@ -802,17 +652,11 @@ def _leaves(tree: Any, path: tuple[str, ...] = ()) -> dict[tuple[str, ...], Any]
     return leaves
 
 
-def _nested(leaves: dict[tuple[str, ...], Any]) -> Any:
-    """The reverse of `_leaves`."""
-    if () in leaves:
-        return leaves[()]
-    tree: dict[str, Any] = {}
-    for (*parents, key), leaf in leaves.items():
-        branch = tree
-        for parent in parents:
-            branch = branch.setdefault(parent, {})
-        branch[key] = leaf
-    return tree
+def _map(function: Callable[[Any], Any], tree: Any) -> Any:
+    """The same nested dicts, with the function's result in the place of each leaf."""
+    if not isinstance(tree, dict):
+        return function(tree)
+    return {key: _map(function, tree[key]) for key in sorted(tree)}
 
 
 @functools.cache  # one class for each set of names, or JAX would compile again
@@ -825,11 +669,3 @@ def _checked(name: str, values: ArrayLike, shape: tuple[int, ...], dtype: Any = 
     if values.shape != shape:
         raise ValueError(f"{name} has shape {values.shape}, but {shape} was expected")
     return values
-
-
-def _blank(dtype: DTypeLike, *shape: int) -> np.ndarray:
-    return np.broadcast_to(np.zeros((), dtype), shape)
-
-
-def _library(job: str) -> Any:
-    return importlib.import_module(f"frugalrl.storage.replay_{job}")

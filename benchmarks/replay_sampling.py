@@ -68,7 +68,7 @@ def compare_readers() -> None:
     for game in ("Pong", "MsPacman", "Enduro"):
         recording = record(game)
         with_library, alone = filled(recording, RECORDED_STEPS), filled(recording, RECORDED_STEPS)
-        alone._frames[()].faster_plan = None  # type: ignore[attr-defined]
+        alone._frames[()].faster_reader = None  # type: ignore[attr-defined]
         for method in ("sample", "prefetch"):
             times = [
                 [wall_and_cpu_microseconds(replay, method) for replay in (with_library, alone)]

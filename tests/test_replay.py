@@ -9,7 +9,7 @@ from helpers import ROOT
 
 from frugalrl import make_envs
 from frugalrl.storage import replay_lz4
-from replay import Replay, _SumTree
+from replay import Replay, _BlockFrames, _SumTree
 
 
 def add_one(replay, obs, reward, next_obs, terminated=False, truncated=False, stream=0):
@@ -119,16 +119,18 @@ def test_any_shape_and_dtype_comes_back_bit_for_bit(shape, dtype):
         assert batch.actions.tolist() == [[index, 0.5] for index in batch.indices]
 
 
-@pytest.mark.parametrize("has_c_function", [True, False])
+@pytest.mark.parametrize("reader", ["joined", "runs", "plain"])
 @pytest.mark.parametrize("size", [1, 2, 22, 23, 24, 86, 278, 7056, 65_535])  # lz4's edges
-def test_blocks_that_are_decompressed_together_come_back_exact(size, has_c_function, monkeypatch):
+def test_blocks_that_are_decompressed_together_come_back_exact(size, reader, monkeypatch):
     monkeypatch.setattr(replay_lz4, "GROUP_BYTES", 200 * size)  # a few samples a group
-    if not has_c_function:
+    if reader == "runs":
         monkeypatch.setattr(replay_lz4, "_decompress", None)
     frames = np.random.default_rng(size).integers(256, size=(66, size), dtype="u1")
     frames[24:36], frames[36:48] = 0, frames[36]  # between noise; the last block is being filled
     stacks = frames[np.arange(65)[:, None] + np.arange(2)]
     replay = Replay(64, (2, size), np.uint8, stacked=True, compress=True, seed=0)
+    if reader == "plain":
+        replay._frames[()].faster_reader = None
     for time in range(64):
         add_one(replay, stacks[time], 0, stacks[time + 1])
     for future in [replay.prefetch(count, n_step=3) for count in (1, 45, 100, 45)]:
@@ -139,6 +141,14 @@ def test_blocks_that_are_decompressed_together_come_back_exact(size, has_c_funct
     assert np.array_equal(pieces.obs, stacks[np.minimum(pieces.indices[:, None] + range(6), 64)])
 
 
+def test_another_codec_is_read_through_decode(monkeypatch):
+    monkeypatch.setattr(_BlockFrames, "is_lz4", False)
+    monkeypatch.setattr(_BlockFrames, "encode", lambda _, plain: bytes(plain[::-1]))
+    monkeypatch.setattr(_BlockFrames, "decode", lambda _, x: x[::-1] if type(x) is bytes else x)
+    batch = numbered(50, compress=True).sample(64)
+    assert np.array_equal(batch.obs, batch.indices)
+
+
 def test_a_damaged_block_is_an_error_and_never_a_batch():
     replay = numbered(50, compress=True)
     blocks = replay._frames[()].blocks
@@ -147,9 +157,13 @@ def test_a_damaged_block_is_an_error_and_never_a_batch():
         replay.sample(64)
 
 
-@pytest.mark.parametrize("compress", [True, False])
-def test_prefetch_gives_what_sample_would_though_the_ring_wraps_meanwhile(compress):
+@pytest.mark.parametrize(
+    ("compress", "plain_reader"), [(True, False), (True, True), (False, False)]
+)
+def test_prefetch_gives_what_sample_would_though_the_ring_wraps_meanwhile(compress, plain_reader):
     waiting, prefetching = (numbered(50, compress=compress) for _ in range(2))
+    if plain_reader:
+        prefetching._frames[()].faster_reader = None
     expected = waiting.sample(64, n_step=3)
     finish_late = prefetching._draw_batch(64, 3, 0.99, 1.0)
     future, also_expected = prefetching.prefetch(64, n_step=3), waiting.sample(64, n_step=3)
@@ -242,6 +256,10 @@ def test_bad_capacity_is_refused(capacity):
         Replay(capacity, (1,))
 
 
-def test_replay_needs_nothing_else_of_the_project():
-    check = "import sys, replay; assert not {'jax', 'frugalrl', 'gymnasium'} & set(sys.modules)"
+def test_replay_imports_only_the_storage_of_the_library():
+    check = """
+import sys, replay
+assert not {"jax", "gymnasium", "frugalrl.run", "frugalrl.envs"} & set(sys.modules)
+assert replay.Plumbing.__module__ == "frugalrl.storage.replay_plumbing"
+"""
     subprocess.run([sys.executable, "-c", check], cwd=ROOT, check=True)

@@ -8,8 +8,7 @@ import psutil
 import pytest
 from helpers import contents
 
-import replay as replay_module
-from frugalrl.storage import replay_lz4, replay_saving, replay_spilling
+from frugalrl.storage import replay_lz4, replay_plumbing, replay_saving, replay_spilling
 from replay import Replay
 
 
@@ -122,7 +121,7 @@ def test_frames_leave_the_memory_and_overwritten_ones_leave_the_disk(compress, m
 
 def test_a_file_outlives_a_slow_read_on_another_thread(monkeypatch):
     monkeypatch.setattr(replay_spilling, "FILE_BYTES", 1)
-    monkeypatch.setattr(replay_module, "_THREADS", 3)
+    monkeypatch.setattr(replay_plumbing, "_THREADS", 3)
     shape, may_go_on, unpack = (8, 8), threading.Event(), replay_lz4.Unpacker.unpack
     replay = Replay(24, shape, np.uint8, seed=0)
     replay.keep_in("files")

@@ -299,7 +299,7 @@ import resource, numpy as np, replay
 resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
 huge = replay.Replay(10**9, (376,), action_shape=(17,), action_dtype=np.float32, alpha=0.6)
 assert huge.forecast(10**9)[0] > 10**12 and huge.blank_batch(10**9) and huge.packer()
-assert huge.metrics() == {"replay/size": 0, "replay/bytes": 0}
+assert len(huge) == huge.nbytes == 0
 """
     environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=environment, check=True)
@@ -315,8 +315,20 @@ replay = lone.Replay(20, (4, 4), np.uint8, alpha=0.6)
 frames = np.arange(31, dtype=np.uint8).repeat(16).reshape(31, 1, 4, 4)
 for time in range(30):
     replay.add(frames[time], [0], [0], frames[time + 1], [False], [False])
-for batch in (replay.sample(64), replay.prefetch(64).result(), *replay.batches(2)):
+for batch in (replay.sample(64), replay.prefetch(64).result()):
     assert np.array_equal(batch.obs, frames[batch.indices, 0])
     replay.update_priorities(batch.indices, batch.weights)
+    replay.defer_priorities(batch.indices, batch.weights)
+for sequences in (replay.sample_sequences(8, 3), replay.sample_pieces(8, 3)):
+    times = np.minimum(sequences.indices[:, None] + np.arange(4), 30)
+    assert np.array_equal(sequences.obs, frames[times, 0])
+assert len(replay) == 20 and replay.nbytes > 0
+for name in ("batches", "add_steps", "save", "blank_batch"):
+    try:
+        getattr(replay, name)
+    except AttributeError as error:
+        assert "FrugalRL is needed" in str(error)
+    else:
+        raise AssertionError(name)
 """
     subprocess.run([sys.executable, "-c", code], check=True)

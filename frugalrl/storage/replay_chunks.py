@@ -114,7 +114,8 @@ def _adopt(frames: Any, given: ChunkFrames, streams: list[Any]) -> tuple[np.ndar
         first_block, first_checksum = given.starts[row]
         last_block, last_checksum = given.ends[row]
         frames.previous[blocks[first_block]] = address // length  # to free the older blocks by
-        frames.newest[stream] = int(blocks[last_block]) * length, last_checksum
+        end = (int(blocks[last_block]) + 1) * length - 1  # so that the block counts as full
+        frames.newest[stream] = end, last_checksum
         if checksum != first_checksum:
             gaps.append(row)
     own_blocks, offsets = np.divmod(given.addresses, length)

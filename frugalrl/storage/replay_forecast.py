@@ -3,7 +3,7 @@
 from typing import Any
 
 from frugalrl.storage import replay_spilling
-from frugalrl.storage.replay_layout import in_one_array
+from frugalrl.storage.replay_layout import filling, in_one_array
 
 _TABLE_BYTES = 4 + 3 * 8  # for each block: the one before it, and its file, start and size
 
@@ -19,7 +19,7 @@ def forecast(replay: Any, transitions: int) -> tuple[int, int]:
         if in_one_array(frames):
             resident += blocks * frames.block_bytes
         else:
-            spilled += blocks * _mean_block_bytes(frames, full=in_use - len(frames.filling))
+            spilled += blocks * _mean_block_bytes(frames, full=in_use - len(filling(frames)))
     return round(resident + min(spilled, replay_spilling.FILE_BYTES)), round(resident + spilled)
 
 

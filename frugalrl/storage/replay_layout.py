@@ -29,12 +29,19 @@ def in_one_array(frames: Any) -> bool:
     return hasattr(frames, "array")
 
 
+def filling(frames: Any) -> list[int]:
+    """The blocks that may still get frames. A loaded stream has no newest obs, and is over."""
+    length = frames.block_length
+    addresses = [address for address, obs in frames.newest.values() if obs]
+    return [address // length for address in addresses if address % length < length - 1]
+
+
 def encoded(frames: Any, block: int) -> bytes | memoryview:
     """A block as files and chunks hold it. It may still be filling, but not be in a file."""
     if in_one_array(frames):
         return frames.array[block].reshape(-1).data
     content = frames.blocks[block]
-    return frames.encode(content) if block in frames.filling else content
+    return frames.encode(content) if isinstance(content, bytearray) else content
 
 
 def put_encoded(frames: Any, block: int, content: bytes) -> None:

@@ -1,5 +1,6 @@
-"""A faster way to read a replay's lz4 blocks. The result is the same as that of replay.py's own.
+"""Faster ways to read a replay's blocks. The result is the same as that of replay.py's own reader.
 
+`_plan_runs` suits any blocks. `Unpacker` is faster still, for lz4 blocks of several frames.
 Many blocks are joined into one, which lz4's C function opens without the GIL into a buffer that
 the thread keeps. With a call for each block, threads spend much of their time handing the GIL over.
 Joining pays only with the C function, as `lz4.block.decompress` allocates and copies its result.
@@ -15,7 +16,10 @@ from typing import Any
 import lz4.block
 import numpy as np
 
+from frugalrl.storage.replay_layout import NONE
+
 GROUP_BYTES = 8 * 2**20  # about what one call decompresses: a long job that fits in the cache
+_ALIGNMENT = 64  # JAX on a CPU takes an array that starts at a multiple of this without a copy
 
 
 def _find_c_function() -> Any:
@@ -29,11 +33,52 @@ def _find_c_function() -> Any:
 _decompress = _find_c_function()
 
 
-def planner(frames: Any) -> Callable[[np.ndarray], Any] | None:
-    """What stands in for `frames.plan`, or None where nothing would be gained."""
-    if _decompress is None or not frames.compress or frames.block_length == 1:
-        return None
-    return Unpacker(frames.frame_bytes, frames.block_length).plan
+class Reader:
+    """Stands in for `frames.reader`. It keeps no reference to the frames, which can so be freed."""
+
+    def __init__(self, frames: Any) -> None:
+        can_join = _decompress and frames.compress and frames.is_lz4 and frames.block_length > 1
+        self.unpacker = Unpacker(frames.frame_bytes, frames.block_length) if can_join else None
+
+    def __call__(self, frames: Any, addresses: np.ndarray) -> Callable[[], np.ndarray]:
+        if self.unpacker:
+            blocks, fill = self.unpacker.plan(addresses)
+        else:
+            blocks, fill = _plan_runs(frames, addresses)
+        contents = [frames.blocks[block] for block in blocks.tolist()]  # they outlive being freed
+        if frames.on_disk:
+            fill = frames.on_disk.reading_files(blocks, fill)
+
+        def read() -> np.ndarray:
+            size = addresses.size * frames.frame_bytes
+            room = np.empty(size + _ALIGNMENT, np.uint8)
+            stacks = room[-room.ctypes.data % _ALIGNMENT :][:size].reshape(*addresses.shape, -1)
+            fill(stacks, iter(contents))
+            return frames.as_obs(stacks)
+
+        return read
+
+
+def _plan_runs(frames: Any, addresses: np.ndarray) -> tuple[np.ndarray, Callable[..., None]]:
+    """The blocks that hold these frames, and a function that copies the frames out of them."""
+    flat = addresses.ravel()
+    # Frames that follow each other in a block, as most of a stack's do, are copied in one go.
+    follows = (flat[1:] == flat[:-1] + 1) & (flat[1:] % frames.block_length > 0)
+    firsts = np.flatnonzero(np.append(True, ~follows))
+    counts = np.diff(firsts, append=len(flat))
+    order = np.argsort(flat[firsts])  # so that each block is opened once
+    blocks, offsets = np.divmod(flat[firsts[order]], frames.block_length)
+    copies = frames.frame_bytes * np.stack([firsts[order], offsets, counts[order]], axis=1)
+    opens = np.diff(blocks, prepend=NONE) > 0
+
+    def fill(stacks: np.ndarray, contents: Iterator[Any]) -> None:
+        target = stacks.reshape(-1).data
+        for is_new, (to, start, length) in zip(opens.tolist(), copies.tolist(), strict=True):
+            if is_new:
+                plain = frames.decode(next(contents))
+            target[to : to + length] = plain[start : start + length]
+
+    return blocks[opens], fill
 
 
 class Unpacker(threading.local):

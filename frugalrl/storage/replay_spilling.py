@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from frugalrl.storage.replay_files import Files
-from frugalrl.storage.replay_layout import NONE, encoded, in_one_array
+from frugalrl.storage.replay_layout import NONE, encoded, filling, in_one_array
 
 FILE_BYTES = 32 * 2**20  # full blocks wait in memory until they make a file of this size
 RESIDENT_BYTES = 512 * 2**20  # of mapped files; a larger replay lets go of what it has read
@@ -72,9 +72,9 @@ class BlocksOnDisk:
         """Put the unwritten blocks in a new file. Returns `places`, with those of any copies."""
         self._cover(len(frames.previous))
         unwritten = self.places[:, 0] == NONE
-        unwritten[[*frames.unused, *frames.filling]] = False
+        unwritten[[*frames.unused, *filling(frames)]] = False
         full = np.flatnonzero(unwritten).tolist()
-        copied = [*frames.filling] if with_filling else []
+        copied = filling(frames) if with_filling else []
         places = self.places.copy()
         if blocks := full + copied:
             parts = [encoded(frames, block) for block in blocks]
@@ -92,7 +92,7 @@ class BlocksOnDisk:
     def restore(self, frames: Any, previous: np.ndarray, places: np.ndarray) -> None:
         """Make `frames` hold the saved blocks and no others."""
         self.places, self.file_bytes = places, int(places[:, 2].sum())
-        frames.previous, frames.filling = previous, set()
+        frames.previous = previous
         frames.unused = np.flatnonzero(places[:, 0] == NONE).tolist()
         if not self.only_a_copy:
             frames.blocks, frames.full_bytes = [b""] * len(places), 0
