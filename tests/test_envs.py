@@ -41,7 +41,7 @@ def test_each_spelling_gets_its_own_protocol(env_id, sticky, noops, fire, skip):
 @pytest.mark.parametrize(("env_id", "sticky"), [("Pong-v4", 0), ("Pong-v0", 0.25)])
 def test_random_frame_skip_runs_on_ale_py(env_id, sticky):
     with make_envs(env_id, 1, 0) as envs:
-        ale = envs._vector.envs[0].unwrapped.ale
+        ale = envs._group.envs[0].unwrapped.ale
         frames = [(envs.step([0]), ale.getFrameNumber())[1] for _ in range(50)]
         assert set(np.diff(frames)) == {2, 3, 4}
         assert ale.getFloat("repeat_action_probability") == sticky

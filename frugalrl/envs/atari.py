@@ -14,12 +14,13 @@ class Protocol(NamedTuple):
     frame_size: tuple[int, int] = FRAME_SIZE
     stack: int = STACK
 
-    def describe(self, game: str, episodic_life: bool) -> str:
+    def describe(self, game: str, episodic_life: bool, library: str = "envpool") -> str:
         skip = "2 to 4 at random" if self.frame_skip is None else f"{self.frame_skip}, max-pooled"
+        start = "each start" if library == "envpool" else "the start of each game"
         return (
-            f"{game} on {'ale-py' if self.frame_skip is None else 'envpool'}: "
+            f"{game} on {library}: "
             f"sticky actions {self.sticky or 'off'}; frame skip {skip}; "
-            f"{'up to 30 no-ops and FIRE at each start' if self.random_start else 'fixed start'}; "
+            f"{f'up to 30 no-ops and FIRE at {start}' if self.random_start else 'fixed start'}; "
             f"a lost life {'ends' if episodic_life else 'does not end'} the episode; "
             f"{self.stack} grey {self.frame_size[0]}x{self.frame_size[1]} frames"
         )

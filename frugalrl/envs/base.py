@@ -1,116 +1,112 @@
 """The interface that scripts see: every step is a real transition, and games are scored whole."""
 
+import dataclasses
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections import namedtuple
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, Self
 
 import gymnasium as gym
-import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from frugalrl.envs.spec import ArraySpec, Spec
-from frugalrl.errors import blaming, explain, not_finite
+from frugalrl.envs import faults, infos, kinds
+from frugalrl.envs.actions import Discrete, offer
+from frugalrl.envs.observations import Observer
+from frugalrl.envs.parts import Parts
+from frugalrl.envs.request import Outcome, RawObs, Request
+from frugalrl.envs.spec import ArraySpec, Path, Spec, leaves_of, tree_of
+from frugalrl.envs.steps import Episode, Step, Tally
+from frugalrl.errors import UsageError
 from frugalrl.logs.timing import timed
 
-
-class Episode(NamedTuple):
-    env: int
-    score: float  # of the whole game, over all lives, unclipped
-    length: int
-
-
-class Step(NamedTuple):
-    """One transition of each environment."""
-
-    obs: Any  # an array, or a dict of them
-    actions: np.ndarray
-    rewards: np.ndarray  # unclipped
-    next_obs: Any  # at an episode's end, its true last observation
-    terminated: np.ndarray  # with episodic life, a lost life too
-    truncated: np.ndarray
-    episodes: list[Episode]  # the games that ended on this step
-
-    def with_columns(self, **columns: ArrayLike) -> "Step":
-        """This step with more fields, each with a row for each environment, for the replay."""
-        fields = self._asdict() | columns
-        return _wider_step(tuple(fields))(**fields)
-
-
-@functools.cache
-def _wider_step(fields: tuple[str, ...]) -> Any:
-    return type("Step", (namedtuple("Step", fields),), {"with_columns": Step.with_columns})
-
-
-class Tally:
-    """Counts the steps of some environments, whatever a script does with them."""
-
-    def __init__(self) -> None:
-        self.steps = 0
-        self.episodes: list[Episode] = []
-
-    def take(self) -> tuple[int, list[Episode]]:
-        """The steps and the finished games since the last call."""
-        taken, self.steps, self.episodes = (self.steps, self.episodes), 0, []
-        return taken
-
-
-class Outcome(NamedTuple):
-    """What a backend reports of one step."""
-
-    next_obs: np.ndarray
-    rewards: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
-    game_over: np.ndarray
-    obs_after_resets: np.ndarray
+GoalReward = Callable[[Any, Any, Any], Any]  # achieved goals, desired goals, info
 
 
 class Envs(ABC):
     """Environments that step together and reset themselves. `obs` is what to act on next."""
 
+    obs: Any
+    _mask: np.ndarray | None  # of `obs`, as it was before any `map_obs`
+    backend: Literal["envpool", "gymnasium"]
     remake: Callable[..., "Envs"]  # make_envs with this id and protocol
     are_light = False  # whether hundreds of them cost little
 
     def __init__(
         self,
-        obs: np.ndarray,
+        request: Request,
+        parts: Parts,
+        first: RawObs,
         action_space: gym.Space,
+        *,
         time_limit: int | None,
         protocol: str,
         is_atari: bool,
+        comes_stacked: bool = False,
     ) -> None:
-        self.obs: Any = obs
-        self.num_envs = len(obs)
-        self.action_space = action_space
+        self.num_envs = len(first.arrays[0])
         self.time_limit = time_limit
-        self.protocol = protocol
         self.is_atari = is_atari
-        self.stacked = is_atari  # whether an observation's first axis is a sliding frame stack
         self.lost_life = np.zeros(self.num_envs, bool)  # in the last step, on Atari
         self.starts = np.ones(self.num_envs, bool)  # whether `obs` is the first of an episode
+        self._request = request
+        self._blame = faults.blaming_environment(request.env_id)
         self._obs_maps: list[Callable[[Any], Any]] = []
-        self._own_action_space: gym.spaces.Box | None = None  # set by `use_vectors`
         self._tally: Tally | None = None
         self._scores = np.zeros(self.num_envs)
         self._lengths = np.zeros(self.num_envs, int)
+        self._best_successes = np.full(self.num_envs, np.nan)  # of `info["success"]` in each game
+        self._goal_reward: GoalReward | None = None
+
+        mask_size = None if first.masks is None else first.masks[0].size
+        self._actions = offer(action_space, request, mask_size)
+        self.action_space: gym.Space = self._actions.space
+        self._observer = Observer(parts, first.arrays, request, comes_stacked)
+        self.grids = self._observer.grids  # the names of the leaves that were taken for grids
+        self._begin(first)
+        self._leaves = dict(leaves_of(self._observer.specs(self._mask)))
+
+        self.protocol = protocol + request.describe_changes() + self._observer.describe()
+        if self.choices and not isinstance(action_space, gym.spaces.Discrete):
+            form = "choices" if self.choices[1:] else f"{self.num_actions:,} combinations"
+            self.protocol += f"; the actions {action_space} as {form}"
+        if self._mask is not None:
+            self.protocol += "; a mask of legal actions"
 
     @property
     def is_discrete(self) -> bool:
+        """Whether an action is one integer."""
         return isinstance(self.action_space, gym.spaces.Discrete)
 
     @property
+    def choices(self) -> tuple[int, ...]:
+        """How many options each discrete choice has."""
+        return self._actions.choices
+
+    @property
     def num_actions(self) -> int:
-        assert isinstance(self.action_space, gym.spaces.Discrete)
-        return int(self.action_space.n)
+        assert self.choices
+        return sum(self.choices)
+
+    @property
+    def stacked(self) -> bool:
+        """Whether the first axis of an observation's pictures is a sliding stack of frames."""
+        return any(leaf.stacked for leaf in self._leaves.values())
 
     @property
     def new_games(self) -> np.ndarray:
         """Whether `obs` is the first of a game. A lost life can start an episode, but no game."""
         return self._lengths == 0
+
+    @property
+    def info(self) -> list[dict[str, Any]]:
+        """Of the last step, for each environment. It goes with `next_obs`, not with a reset."""
+        return [self._info_of(env) for env in range(self.num_envs)]
+
+    @property
+    def has_goals(self) -> bool:
+        return isinstance(self.obs, dict) and {"achieved_goal", "desired_goal"} <= self.obs.keys()
 
     @property
     def ram(self) -> np.ndarray:
@@ -124,14 +120,19 @@ class Envs(ABC):
         return np.stack([self.action_space.low, self.action_space.high])
 
     def describe(self) -> Spec:
-        def of(batch: np.ndarray) -> ArraySpec:
-            dtype = jax.dtypes.canonicalize_dtype(batch.dtype)  # a network sees 32 bits at most
-            return ArraySpec(batch.shape[1:], dtype, self.stacked and batch.ndim > 2)
+        from jax.dtypes import canonicalize_dtype  # a network sees 32 bits at most
 
-        obs, first_obs = jax.tree.map(of, self.obs), jax.tree.map(lambda x: x[:1], self.obs)
-        if self.is_discrete:
-            return Spec(obs, first_obs, ArraySpec((), np.int32), self.num_actions, None)
-        shape = self.action_bounds.shape[1:]
+        obs = tree_of(
+            (path, dataclasses.replace(leaf, dtype=canonicalize_dtype(leaf.dtype)))
+            for path, leaf in self._leaves.items()
+        )
+        first_obs = tree_of((path, batch[:1]) for path, batch in leaves_of(self.obs))
+        shape = self.action_space.shape or ()
+        if self.choices:
+            action = ArraySpec(shape, np.int32)
+            return Spec(obs, first_obs, action, self.num_actions, None, self.choices)
+        if not isinstance(self.action_space, gym.spaces.Box):
+            raise UsageError(f"to describe {self.action_space}, give make_envs a kind of `actions`")
         return Spec(obs, first_obs, ArraySpec(shape), math.prod(shape), self.action_bounds)
 
     def map_obs(self, function: Callable[[Any], Any]) -> Self:
@@ -140,35 +141,32 @@ class Envs(ABC):
         It may be called twice for one observation, so it should keep no state.
         """
         self._obs_maps.append(function)
-        before, self.obs = self.obs, function(self.obs)
-        # The replay stores a sliding stack's frames once, which needs the stack's axis as it was.
-        stack = jax.tree.leaves(before)[0].shape[1:2]
-        pictures = [x for x in jax.tree.leaves(self.obs) if x.ndim > 2]
-        self.stacked &= bool(pictures) and all(x.shape[1:2] == stack for x in pictures)
+        self.obs = function(self.obs)
+        self._leaves = {path: self._mapped(path, batch) for path, batch in leaves_of(self.obs)}
         return self
-
-    def use_vectors(self) -> None:
-        """From here on observations are flat float32, and a Box's actions flat and in bounds."""
-        if isinstance(self.action_space, gym.spaces.Box):
-            self._own_action_space = self.action_space
-            self.action_space = gym.spaces.flatten_space(self.action_space)
-        self.map_obs(lambda obs: obs.astype(np.float32).reshape(len(obs), -1))
 
     def start_tally(self) -> Tally:
         self._tally = Tally()
         return self._tally
 
+    def random_actions(self, rng: np.random.Generator) -> np.ndarray:
+        """A legal action for each environment, ready for `step`."""
+        return self._actions.sample(rng, self.num_envs, self._mask)
+
     def step(self, actions: ArrayLike) -> Step:
         """Discrete actions count from 0, whatever the space starts at."""
         actions = np.array(actions)  # may wait for a device, which is not the environments' time
         with timed("environments"):
-            self._check_actions(actions)
-            with blaming("the environment"):
-                outcome = self._step(self._as_taken_in(actions))
-            _check_for_nan(outcome)
-            obs, next_obs = self.obs, self._as_given_out(outcome.next_obs)
-            has_reset = outcome.obs_after_resets is not outcome.next_obs
-            self.obs = self._as_given_out(outcome.obs_after_resets) if has_reset else next_obs
+            self._actions.check(actions, self.num_envs)
+            with self._blame:
+                outcome = self._step(self._actions.decode(actions))
+            faults.check_floats(self._request.env_id, "a reward", outcome.rewards)
+            obs = self.obs
+            next_obs, mask = self._observe(outcome.last, outcome.game_over, new_games=False)
+            if outcome.after_resets is outcome.last:
+                self.obs, self._mask = next_obs, mask
+            else:
+                self._begin(outcome.after_resets, new_games=outcome.game_over)
             self.starts = outcome.terminated | outcome.truncated
             return Step(
                 obs=obs,
@@ -180,20 +178,30 @@ class Envs(ABC):
                 episodes=self._keep_score(outcome),
             )
 
+    def compute_reward(self, achieved_goal: Any, desired_goal: Any, info: Any = None) -> np.ndarray:
+        """The environment's rewards for a batch of goals, as float32 [batch].
+
+        `info` is a dict for each row, or one for all.
+        """
+        with self._blame:
+            self._goal_reward = self._goal_reward or self._find_goal_reward()
+            rewards = np.asarray(self._goal_reward(achieved_goal, desired_goal, info), np.float64)
+        faults.check_floats(self._request.env_id, "a reward from compute_reward", rewards)
+        return rewards.astype(np.float32)
+
     def snapshot(self) -> Any:
-        """What `restart` can use to go on from here, as JSON values."""
+        """What `restart` can use to go on from here, as JSON values. It works after a fault too."""
         return None
 
     def restart(self, snapshot: Any, step: int) -> None:
         """Start new episodes for a run that resumes at `step`, not those that it began with."""
-        with blaming("the environment"):
-            self.obs = self._as_given_out(self._restart(snapshot, step))
+        with self._blame:
+            first = self._restart(snapshot, step)
+        self._begin(first)
         self._scores[:] = self._lengths[:] = 0
+        self._best_successes[:] = np.nan
         self.starts = np.ones(self.num_envs, bool)
         self.lost_life = np.zeros(self.num_envs, bool)
-
-    def _restart(self, snapshot: Any, step: int) -> np.ndarray:
-        return self.obs
 
     @abstractmethod
     def render(self) -> np.ndarray:
@@ -205,58 +213,78 @@ class Envs(ABC):
     @abstractmethod
     def _step(self, actions: np.ndarray) -> Outcome: ...
 
+    @abstractmethod
+    def _restart(self, snapshot: Any, step: int) -> RawObs: ...
+
+    @abstractmethod
+    def _info_of(self, env: int) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _successes(self) -> np.ndarray | None:
+        """The last step's `info["success"]`, NaN where there is none; or None for all."""
+
+    @abstractmethod
+    def _find_goal_reward(self) -> GoalReward: ...
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _as_given_out(self, obs: Any) -> Any:
+    def _begin(self, first: RawObs, new_games: np.ndarray | bool = True) -> None:
+        self.obs, self._mask = self._observe(first, np.zeros(self.num_envs, bool), new_games)
+
+    def _observe(
+        self, raw: RawObs, is_last: np.ndarray, new_games: np.ndarray | bool
+    ) -> tuple[Any, np.ndarray | None]:
+        mask = None
+        if raw.masks is not None:
+            assert isinstance(self._actions, Discrete)
+            mask = self._actions.mask(raw.masks, is_last)
+        obs = self._observer.observe(raw.arrays, mask, new_games)
         for function in self._obs_maps:
             obs = function(obs)
-        return obs
+        return obs, mask
+
+    def _mapped(self, path: Path, batch: np.ndarray) -> ArraySpec:
+        """A leaf that kept its shape is what it was, under another name too."""
+        earlier = [self._leaves[path]] if path in self._leaves else []
+        earlier += [leaf for leaf in self._leaves.values() if leaf.kind in ("picture", "grid")]
+        for leaf in earlier:
+            if leaf.shape != batch.shape[1:]:
+                continue
+            if leaf.kind == "grid" and batch.dtype.kind == "f":
+                return kinds.picture(batch, leaf.channel_axes, leaf.stacked)
+            return dataclasses.replace(leaf, dtype=batch.dtype)
+        # The replay stores a sliding stack's frames once, which needs the stack's axis as it was.
+        stacks = [leaf.shape[:1] for leaf in self._leaves.values() if leaf.stacked]
+        stacked = batch.ndim > 2 and batch.shape[1:2] in stacks
+        if stacked and batch.ndim == 4 and self._request.structured:
+            return kinds.picture(batch, (0,), stacked)
+        leaf = kinds.by_shape(batch, "auto", self._request.structured)
+        return dataclasses.replace(leaf, stacked=stacked)
 
     def _keep_score(self, outcome: Outcome) -> list[Episode]:
         self._scores += outcome.rewards
         self._lengths += 1
+        if (successes := self._successes()) is not None:
+            self._best_successes = np.fmax(self._best_successes, successes)
         episodes = []
         for env in outcome.game_over.nonzero()[0].tolist():
-            episodes.append(Episode(env, float(self._scores[env]), int(self._lengths[env])))
+            score, length = float(self._scores[env]), int(self._lengths[env])
+            episodes.append(Episode(env, score, length, self._take_numbers(env)))
             self._scores[env] = self._lengths[env] = 0
         if self._tally:
             self._tally.steps += self.num_envs
             self._tally.episodes += episodes
         return episodes
 
-    def _as_taken_in(self, actions: np.ndarray) -> np.ndarray:
-        if (space := self._own_action_space) is None:
-            return actions
-        actions = actions.astype(space.dtype).reshape(self.num_envs, *space.shape)
-        return np.minimum(np.maximum(actions, space.low), space.high)  # rounding may overstep
-
-    def _check_actions(self, actions: np.ndarray) -> None:
-        """envpool checks nothing: a bad action there ends the process."""
-        space = self.action_space
-        shape = (self.num_envs, *(space.shape or ()))
-        if actions.shape != shape:
-            raise ValueError(f"actions have shape {actions.shape}, but {shape} was expected")
-        if isinstance(space, gym.spaces.Discrete):
-            valid = actions.dtype.kind in "iu" and 0 <= actions.min() <= actions.max() < space.n
-        else:
-            valid = np.isfinite(actions).all()
-        if not valid:
-            message = f"the actions {actions} are not valid for {space}"
-            raise explain(ValueError(message), message)
+    def _take_numbers(self, env: int) -> dict[str, float]:
+        best, self._best_successes[env] = self._best_successes[env], np.nan
+        request = self._request
+        return infos.episode_numbers(request.env_id, self._info_of(env), best, request.log_info)
 
 
 def hashed_seeds(entropy: int | Sequence[int], count: int) -> list[int]:
     return (np.random.SeedSequence(entropy).generate_state(count) >> 1).tolist()  # int32
-
-
-def _check_for_nan(outcome: Outcome) -> None:
-    if not np.isfinite(outcome.rewards).all():
-        raise not_finite("the environment returned a reward that is NaN or infinite")
-    last, first = outcome.next_obs, outcome.obs_after_resets
-    for obs in (last,) if first is last else (last, first):
-        if obs.dtype.kind == "f" and np.isnan(obs).any():
-            raise not_finite("the environment returned an observation with NaN in it")

@@ -1,76 +1,95 @@
 """Environments run by envpool."""
 
-import functools
-import importlib
+import dataclasses
+import difflib
 import sys
 import warnings
 from contextlib import AbstractContextManager, nullcontext
-from types import ModuleType
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
-from frugalrl.envs import atari, one_core
-from frugalrl.envs.base import Envs, Outcome, hashed_seeds
+from frugalrl.envs import atari, families, goals, infos, one_core, parts
+from frugalrl.envs.actions import wants_mask
+from frugalrl.envs.base import Envs, GoalReward, hashed_seeds
+from frugalrl.envs.request import Outcome, RawObs, Request
+from frugalrl.envs.spec import MASK_KEY, leaf_at
+from frugalrl.errors import UsageError
 
-
-@functools.cache
-def _envpool() -> Any:
-    """envpool with no family loaded. A plain import loads all: that takes 3 s and needs libEGL."""
-    if "envpool" not in sys.modules:
-        sys.modules["envpool.entry"] = ModuleType("envpool.entry")
-        try:
-            importlib.import_module("envpool")
-        finally:
-            del sys.modules["envpool.entry"]  # `import envpool.entry` still loads the rest
-    return sys.modules["envpool"]
-
-
-def family_ids(family: str) -> list[str]:
-    """Load one family of environments, such as "atari" or "mujoco.gym", and list its ids."""
-    specs = _envpool().registration.registry.specs
-    importlib.import_module(f"envpool.{family}.registration")
-    return [task for task, (module, *_) in specs.items() if module == f"envpool.{family}"]
+_NO_LIMIT = 2**31 - 1
+_INFO_MASK_KEY = "legal_action_mask"  # of pgx
+_BOOKKEEPING = ("env_id", "players")  # in every info
+_COUNTS = ("step_count", "step", "num_mines")  # envpool calls any bounded integer a Discrete
+# Some tasks of the other families play on past `max_episode_steps`.
+_KEEP_TIME_LIMITS = ("atari", "classic_control", "box2d", "mujoco.gym", "mujoco.dmc")
+_SET_BY_US = {
+    "num_envs": "--num-envs",
+    "batch_size": "--num-envs",
+    "seed": "--seed",
+    "env_seed": "--seed",
+    "stack_num": "--frame-stack",
+    "img_height": "--frame-size",
+    "img_width": "--frame-size",
+    "episodic_life": "--episodic-life",
+}
 
 
 class EnvpoolEnvs(Envs):
+    backend = "envpool"
+
     def __init__(
         self,
         task: str,
+        family: str,
+        atari_protocol: atari.Protocol | None,
+        request: Request,
         seeds: list[int],
-        time_limit: int | None,
-        render: bool,
-        atari_protocol: atari.Protocol | None = None,
-        episodic_life: bool = False,
     ) -> None:
-        options: dict[str, Any] = {"render_mode": "rgb_array"} if render else {}
+        self._task, self._seeds = task, seeds
+        self._options = _options(family, atari_protocol, request)
+        spec = _checked_spec(task, family, self._options, request)
         protocol = f"{task} on envpool"
+        if difference := families.DIFFERENCES.get(task):
+            protocol += f"; unlike Gymnasium's, {difference}"
         if atari_protocol is not None:
-            assert atari_protocol.frame_skip is not None
-            time_limit = time_limit or atari.MAX_FRAMES // atari_protocol.frame_skip
-            protocol = atari_protocol.describe(task.removesuffix("-v5"), episodic_life)
-            options |= {
-                "repeat_action_probability": atari_protocol.sticky,
-                "frame_skip": atari_protocol.frame_skip,
-                "noop_max": 30 if atari_protocol.random_start else 1,  # 0 crashes envpool
-                "use_fire_reset": atari_protocol.random_start,
-                "episodic_life": episodic_life,
-                "img_height": atari_protocol.frame_size[0],
-                "img_width": atari_protocol.frame_size[1],
-                "stack_num": atari_protocol.stack,
-            }
-        if time_limit is not None:
-            options["max_episode_steps"] = time_limit
-        self._seeds = seeds
-        # Atari steps are long, and overlap with updates.
-        self._shares_core = len(seeds) == 1 and atari_protocol is None and sys.platform == "linux"
+            protocol = atari_protocol.describe(task.removesuffix("-v5"), request.episodic_life)
+            request = dataclasses.replace(request, frame_size=None, frame_stack=None)
+        elif family == "vizdoom":
+            stack = request.frame_stack or atari.STACK
+            request = dataclasses.replace(request, frame_size=None, frame_stack=stack)
+
+        with warnings.catch_warnings():  # about the spaces that envpool builds on first use
+            warnings.filterwarnings("ignore", ".*(precision lowered|overflow encountered)")
+            action_space = spec.action_space
+            obs_space = _corrected(spec.observation_space, family)
+        is_masked = wants_mask(action_space, request)
+        self._parts = parts.split(obs_space, request, is_masked)
+        self._keys = [part.keys for part in self._parts.arrays]
+        self._has_info_mask = is_masked and f"info:{_INFO_MASK_KEY}" in spec._state_keys
+        time_limit = spec.config.max_episode_steps
+        time_limit = None if time_limit == _NO_LIMIT else time_limit
+        self._own_time_limit = None if family in _KEEP_TIME_LIMITS else time_limit
+
+        # Atari steps are long, and overlap with updates. Doom's run in processes of its own.
+        is_short = family not in ("atari", "vizdoom")
+        self._shares_core = len(seeds) == 1 and is_short and sys.platform == "linux"
         self._stepping: AbstractContextManager[None] = nullcontext()
-        self._make = functools.partial(_envpool().make_gymnasium, task, **options)
-        obs, action_space = self._start(seeds)
-        time_limit = self._pool.config["max_episode_steps"]
+        first = self._start(seeds)
         is_atari = atari_protocol is not None
-        super().__init__(obs, action_space, time_limit, protocol, is_atari)
-        self.are_light = obs[0].size <= 8  # classic control, and the smallest simulations
+        super().__init__(
+            request,
+            self._parts,
+            first,
+            action_space,
+            time_limit=time_limit,
+            protocol=protocol,
+            is_atari=is_atari,
+            comes_stacked=is_atari and self._options.get("gray_scale", True),
+        )
+        # Classic control, and the smallest simulations.
+        self.are_light = sum(batch[0].size for batch in first.arrays) <= 8
+        self._has_numbers = bool(request.log_info or {"success", "is_success"} & self._info.keys())
 
     @property
     def ram(self) -> np.ndarray:
@@ -82,25 +101,28 @@ class EnvpoolEnvs(Envs):
     def close(self) -> None:
         self._pool.close()
 
-    def _start(self, seeds: list[int]) -> tuple[np.ndarray, Any]:
+    def _start(self, seeds: list[int]) -> RawObs:
         before = one_core.native_threads() if self._shares_core else set()
-        self._pool = self._make(num_envs=len(seeds), seed=seeds)
+        make = families.envpool().make_gymnasium
+        self._pool = make(self._task, num_envs=len(seeds), seed=seeds, **self._options)
         if self._shares_core:
             self._stepping = one_core.SharedCore(one_core.native_threads() - before)
-        with warnings.catch_warnings():  # about the spaces that envpool builds on first use
-            warnings.filterwarnings("ignore", ".*precision lowered")
-            obs, self._console = self._pool.reset()
-            return _joined(obs), self._pool.action_space
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*(precision lowered|overflow encountered)")
+            obs, self._info = self._pool.reset()
+        self._console = self._info
+        return self._raw(obs, self._info)
 
-    def _restart(self, snapshot: Any, step: int) -> np.ndarray:
+    def _restart(self, snapshot: Any, step: int) -> RawObs:
         self._pool.close()
-        return self._start(hashed_seeds([*self._seeds, step], self.num_envs))[0]
+        return self._start(hashed_seeds([*self._seeds, step], self.num_envs))
 
     def _step(self, actions: np.ndarray) -> Outcome:
         with self._stepping:
-            next_obs, rewards, terminated, truncated, info = self._pool.step(actions)
+            obs, rewards, terminated, truncated, info = self._pool.step(actions)
+        self._info = info
         game_over = has_ended = terminated | truncated
-        obs = next_obs = _joined(next_obs)
+        after_resets = last = self._raw(obs, info)
         if self.is_atari:
             game_over = (info["terminated"] > 0) | truncated
             self.lost_life = info["lives"] < self._console["lives"]
@@ -109,15 +131,113 @@ class EnvpoolEnvs(Envs):
             # The step after an end only resets, so take it now. `reset` would restart the whole
             # game after a lost life.
             first_obs, *_, reset_info = self._pool.step(actions[ended], ended)
-            obs = next_obs.copy()
-            obs[reset_info["env_id"]] = _joined(first_obs)
+            after_resets = self._with_resets(last, first_obs, reset_info)
             for name in self._console if self.is_atari else ():
                 self._console[name][reset_info["env_id"]] = reset_info[name]
-        return Outcome(next_obs, rewards, terminated, truncated, game_over, obs)
+        if self._own_time_limit:
+            is_overdue = (self._lengths + 1 >= self._own_time_limit) & ~has_ended
+            if len(overdue := is_overdue.nonzero()[0]):
+                after_resets = self._with_resets(after_resets, *self._pool.reset(overdue))
+                truncated, game_over = truncated | is_overdue, game_over | is_overdue
+        return Outcome(last, rewards, terminated, truncated, game_over, after_resets)
+
+    def _raw(self, obs: Any, info: dict[str, Any]) -> RawObs:
+        arrays = [leaf_at(obs, keys) for keys in self._keys]
+        if self._parts.has_mask:
+            return RawObs(arrays, obs[MASK_KEY])
+        return RawObs(arrays, info[_INFO_MASK_KEY] if self._has_info_mask else None)
+
+    def _with_resets(self, raw: RawObs, first_obs: Any, reset_info: dict[str, Any]) -> RawObs:
+        def merged(batch: np.ndarray, rows: np.ndarray) -> np.ndarray:
+            batch = batch.copy()
+            batch[reset_info["env_id"]] = rows
+            return batch
+
+        first = self._raw(first_obs, reset_info)
+        masks = None if raw.masks is None else merged(raw.masks, first.masks)
+        return RawObs(list(map(merged, raw.arrays, first.arrays)), masks)
+
+    def _info_of(self, env: int) -> dict[str, Any]:
+        return infos.row_of({k: v for k, v in self._info.items() if k not in _BOOKKEEPING}, env)
+
+    def _successes(self) -> np.ndarray | None:
+        return self._info.get("success")
+
+    def _take_numbers(self, env: int) -> dict[str, float]:
+        return super()._take_numbers(env) if self._has_numbers else {}
+
+    def _find_goal_reward(self) -> GoalReward:
+        return goals.of_envpool(self._task, self._pool.config)
 
 
-def _joined(obs: np.ndarray | dict[str, np.ndarray]) -> np.ndarray:
-    """dm_control's observations are dicts. Their parts are joined in the order of their names."""
-    if not isinstance(obs, dict):
-        return obs
-    return np.concatenate([part.reshape(len(part), -1) for _, part in sorted(obs.items())], axis=1)
+def _options(family: str, protocol: atari.Protocol | None, request: Request) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    if protocol is not None:
+        assert protocol.frame_skip is not None
+        options = {
+            "max_episode_steps": atari.MAX_FRAMES // protocol.frame_skip,
+            "repeat_action_probability": protocol.sticky,
+            "frame_skip": protocol.frame_skip,
+            "noop_max": 30 if protocol.random_start else 1,  # 0 crashes envpool
+            "use_fire_reset": protocol.random_start,
+            "episodic_life": request.episodic_life,
+            "img_height": protocol.frame_size[0],
+            "img_width": protocol.frame_size[1],
+            "stack_num": protocol.stack,
+        }
+    elif family == "vizdoom":  # one Discrete for the buttons, and single frames for us to stack
+        height, width = request.frame_size or atari.FRAME_SIZE
+        options = dict(use_combined_action=True, stack_num=1, img_height=height, img_width=width)
+    options |= request.kwargs
+    if request.time_limit is not None:
+        options["max_episode_steps"] = request.time_limit
+    if request.render:
+        options["render_mode"] = "rgb_array"
+    return options
+
+
+def _checked_spec(task: str, family: str, options: dict[str, Any], request: Request) -> Any:
+    """Finds what it can before a pool exists, as a mistake in one may end the process."""
+    if taken := request.kwargs.keys() & _SET_BY_US.keys():
+        raise UsageError(f"--env-kwargs {min(taken)}: use {_SET_BY_US[min(taken)]}")
+    for key in request.kwargs.keys() & {"noop_max", "frame_skip", "frame_stack"}:
+        if not (isinstance(request.kwargs[key], int) and request.kwargs[key] >= 1):
+            raise UsageError(f"--env-kwargs {key} must be a whole number, 1 or more")
+    make_spec = families.envpool().make_spec
+    try:
+        spec = make_spec(task, **options)
+    except ImportError as error:
+        raise families.missing_library(task, family, error) from error
+    except (TypeError, ValueError, RuntimeError, AssertionError) as error:
+        if not request.kwargs:
+            raise
+        raise _bad_kwargs(task, request.kwargs, error) from error
+    if (players := spec.config.max_num_players) > 1:
+        raise UsageError(f"--env-id {task} is for {players} players, and a script trains one agent")
+    return spec
+
+
+def _bad_kwargs(task: str, kwargs: dict[str, Any], error: Exception) -> UsageError:
+    defaults = families.envpool().make_spec(task).config._asdict()
+    for key, value in kwargs.items():
+        try:
+            families.envpool().make_spec(task, **{key: value})
+        except (TypeError, ValueError, RuntimeError, AssertionError):
+            if key in defaults:
+                problem = f"cannot be {value!r} in {task}, where its default is {defaults[key]!r}"
+            else:
+                known = difflib.get_close_matches(key, defaults) or sorted(defaults)
+                problem = f"is not an option of envpool's {task}, which has {', '.join(known)}"
+            return UsageError(f"--env-kwargs {key} {problem}")
+    return UsageError(f"--env-kwargs: envpool's {task} refuses them: {error}")
+
+
+def _corrected(space: Any, family: str, name: str = "") -> spaces.Space:
+    """The space with its keys in order, and with what envpool's types cannot say."""
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict({key: _corrected(space[key], family, key) for key in sorted(space)})
+    if family == "minigrid" and name == "mission":
+        return spaces.Text(space.shape[0])
+    if isinstance(space, spaces.Discrete) and name in _COUNTS:
+        return spaces.Box(0, int(space.n), (), np.int32)
+    return space

@@ -1,106 +1,153 @@
 """Environments run by Gymnasium: the user's own, and Atari with a random frame skip."""
 
+import dataclasses
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from frugalrl.envs import atari, screens
-from frugalrl.envs.base import Envs, Outcome, hashed_seeds
+from frugalrl.envs import arguments, atari, faults, goals, infos
+from frugalrl.envs.actions import wants_mask
+from frugalrl.envs.base import Envs, GoalReward, hashed_seeds
+from frugalrl.envs.checked import CheckedEnv
+from frugalrl.envs.group import Group, Seen
+from frugalrl.envs.recipe import Recipe
+from frugalrl.envs.request import Outcome, RawObs, Request
+from frugalrl.envs.spec import MASK_KEY
+from frugalrl.errors import UsageError
 
 
 class GymnasiumEnvs(Envs):
+    backend = "gymnasium"
+
     def __init__(
         self,
-        env_id: str,
+        source: Any,
+        name: str,
+        atari_protocol: atari.Protocol | None,
+        request: Request,
         seeds: list[int],
-        time_limit: int | None,
-        render: bool,
-        atari_protocol: atari.Protocol | None = None,
-        episodic_life: bool = False,
-        frame_size: tuple[int, int] | None = None,
-        frame_stack: int | None = None,
     ) -> None:
-        options: dict[str, Any] = {"render_mode": "rgb_array"} if render else {}
-        protocol = f"{env_id} on Gymnasium"
         if atari_protocol is not None:
-            protocol = atari_protocol.describe(env_id.partition("-")[0], episodic_life)
-            time_limit = time_limit or atari.MAX_FRAMES // 3  # 3 frames a step on average
-            options |= {"obs_type": "grayscale", "repeat_action_probability": atari_protocol.sticky}
-            frame_size, frame_stack = atari_protocol.frame_size, atari_protocol.stack
-
-        def make_one() -> gym.Env:
-            env = gym.make(env_id, max_episode_steps=time_limit, **options)
-            if frame_size or frame_stack:
-                return screens.wrap(env, frame_size, frame_stack)
-            is_array = isinstance(env.observation_space, gym.spaces.Box)
-            is_scalar = env.observation_space.shape == ()
-            return env if is_array and not is_scalar else gym.wrappers.FlattenObservation(env)
-
-        self._vector = gym.vector.SyncVectorEnv(
-            [make_one] * len(seeds), autoreset_mode=gym.vector.AutoresetMode.DISABLED
-        )
-        obs: Any
-        obs, info = self._vector.reset(seed=list(seeds))
-        self._lives = info["lives"] if atari_protocol is not None else None
-        self._episodic_life = episodic_life
-        spec = self._vector.envs[0].spec
-        time_limit = time_limit or (spec.max_episode_steps if spec else None)
-        is_atari = atari_protocol is not None
-        if obs.ndim > 2 and not is_atari:
-            protocol += f"; {obs.dtype} observations of {'x'.join(map(str, obs.shape[1:]))}"
-        super().__init__(obs, self._vector.single_action_space, time_limit, protocol, is_atari)
-        self.stacked = frame_stack is not None
+            size, stack = atari_protocol.frame_size, atari_protocol.stack
+            request = dataclasses.replace(request, frame_size=size, frame_stack=stack)
+        wrappers = tuple(map(arguments.load_wrapper, request.wrappers))
+        self._recipe = Recipe(source, wrappers, request, atari_protocol)
         self._seeds = seeds
-        self._before_reset: dict[int, Any] = {}  # generators of those that have just been reset
+        self._local_env: CheckedEnv | None = None  # for `compute_reward`, beside the workers
+        self._group = _make_group(self._recipe, seeds)
+        try:
+            self._start(name, request)
+        except BaseException:
+            self.close()
+            raise
 
     @property
     def ram(self) -> np.ndarray:
-        if not self.is_atari:
-            return super().ram
-        return np.stack([ale.getRAM() for ale in self._vector.get_attr("ale")])
+        return self._group.ram() if self.is_atari else super().ram
 
     def snapshot(self) -> Any:
-        """With these, an episode that has not taken a step yet starts the same again."""
-        return [self._before_reset.get(i) or self._generator_state(i) for i in range(self.num_envs)]
+        return self._group.snapshot()
 
     def render(self) -> np.ndarray:
-        return np.asarray(self._vector.envs[0].render())
+        return self._group.render()
 
     def close(self) -> None:
-        self._vector.close()
+        self._group.close()
+        if self._local_env is not None:
+            self._local_env.close()
 
-    def _generator_state(self, index: int) -> Any:
-        generator = self._vector.envs[index].np_random
-        bits = getattr(generator, "bit_generator", None)
-        return bits.state if isinstance(bits, np.random.PCG64) else None  # Gymnasium's own kind
+    def _start(self, name: str, request: Request) -> None:
+        parts, action_space, time_limit = self._group.facts()
+        first = self._group.start(self._seeds)
+        self._infos = first.infos
+        self._is_masked = first.masks[0] is not None
+        self._lacks_mask = wants_mask(action_space, request) and not self._is_masked
+        is_discrete = isinstance(action_space, gym.spaces.Discrete)
+        self._action_dtype = action_space.dtype if is_discrete else None
 
-    def _restart(self, snapshot: Any, step: int) -> np.ndarray:
-        seeds: list[Any] = hashed_seeds([*self._seeds, step], self.num_envs)
-        for index, state in enumerate(snapshot):
-            if state and not self.is_atari:  # the emulator has a generator of its own
-                self._vector.envs[index].np_random.bit_generator.state = state
-                seeds[index] = None
-        self._before_reset = dict(enumerate(snapshot))
-        obs: Any
-        obs, info = self._vector.reset(seed=seeds)
-        self._lives = None if self._lives is None else info["lives"]
-        return obs
+        protocol = f"{name} on Gymnasium"
+        if (atari_protocol := self._recipe.atari_protocol) is not None:
+            protocol = atari_protocol.describe(name, request.episodic_life, "ale-py")
+            self._lives = _lives(first)
+        super().__init__(
+            request,
+            parts,
+            self._raw(first),
+            action_space,
+            time_limit=time_limit,
+            protocol=protocol,
+            is_atari=atari_protocol is not None,
+        )
+        if not (request.structured or self.is_atari) and self.obs.ndim > 2:
+            shape = "x".join(map(str, self.obs.shape[1:]))
+            self.protocol += f"; {self.obs.dtype} observations of {shape}"
+
+    def _restart(self, snapshot: Any, step: int) -> RawObs:
+        seeds = hashed_seeds([*self._seeds, step], self.num_envs)
+        first = self._group.restart(snapshot or [None] * self.num_envs, seeds)
+        self._infos = first.infos
+        if self.is_atari:
+            self._lives = _lives(first)
+        return self._raw(first)
 
     def _step(self, actions: np.ndarray) -> Outcome:
-        if isinstance(self.action_space, gym.spaces.Discrete):
-            actions = actions + self.action_space.start
-        result: tuple[Any, ...] = self._vector.step(actions)
-        next_obs, rewards, terminated, truncated, info = result
+        if self._action_dtype is not None:
+            actions = actions.astype(self._action_dtype)
+        seen, rewards, terminated, truncated, seen_after_resets = self._group.step(actions)
+        self._infos = seen.infos
         game_over = terminated | truncated
-        obs = next_obs
-        over = np.flatnonzero(game_over).tolist()
-        self._before_reset = {index: self._generator_state(index) for index in over}
-        if game_over.any():
-            obs, _ = self._vector.reset(options={"reset_mask": game_over})
-        if self._lives is not None:
-            self.lost_life = info["lives"] < self._lives
-            if self._episodic_life:  # as in envpool, the last life ends only with the game
-                terminated = terminated | (self.lost_life & (info["lives"] > 0))
-            self._lives = np.where(game_over, 0, info["lives"])
-        return Outcome(next_obs, rewards, terminated, truncated, game_over, obs)
+        last = self._raw(seen)
+        after_resets = last if seen_after_resets is None else self._raw(seen_after_resets)
+        if self.is_atari:
+            lives = _lives(seen)
+            self.lost_life = lives < self._lives
+            if self._request.episodic_life:  # as in envpool, the last life ends only with the game
+                terminated = terminated | (self.lost_life & (lives > 0))
+            self._lives = np.where(game_over, 0, lives)
+        if self._lacks_mask and MASK_KEY in seen.infos[0]:
+            faults.warn_once(
+                f"the {MASK_KEY} in the info of {self._request.env_id} is not used, because "
+                "`reset` gives none"
+            )
+        return Outcome(last, rewards, terminated, truncated, game_over, after_resets)
+
+    def _raw(self, seen: Seen) -> RawObs:
+        return RawObs(seen.arrays, seen.masks if self._is_masked else None)
+
+    def _info_of(self, env: int) -> dict[str, Any]:
+        return self._infos[env]
+
+    def _successes(self) -> np.ndarray | None:
+        if not any("success" in info for info in self._infos):
+            return None
+        return np.array([infos.number(info.get("success")) for info in self._infos], float)
+
+    def _find_goal_reward(self) -> GoalReward:
+        if isinstance(self._group, Group):
+            env = self._group.envs[0]
+        else:
+            if self._local_env is None:
+                self._local_env = CheckedEnv(self._recipe, self._seeds[0])
+                self._local_env.reset(seed=self._seeds[0])
+            env = self._local_env
+        if hasattr(env.unwrapped, "compute_reward"):
+            return goals.OwnReward(env.unwrapped.compute_reward)
+        if env.has_wrapper_attr("compute_reward"):
+            return goals.OwnReward(env.get_wrapper_attr("compute_reward"))
+        raise UsageError(
+            f"--env-id {self._request.env_id} has no method "
+            "compute_reward(achieved_goal, desired_goal, info), which new goals need"
+        )
+
+
+def _make_group(recipe: Recipe, seeds: list[int]) -> Any:
+    if recipe.request.processes <= 1:
+        return Group(recipe, seeds)
+    from frugalrl.envs.processes import Processes  # only on POSIX, and only when asked for
+
+    return Processes(recipe, seeds, min(recipe.request.processes, len(seeds)))
+
+
+def _lives(seen: Seen) -> np.ndarray:
+    return np.array([info["lives"] for info in seen.infos])

@@ -1,10 +1,7 @@
-"""Resizing and stacking the pictures of a Gymnasium environment."""
+"""Resizing and stacking pictures."""
 
-import gymnasium as gym
 import numpy as np
 from PIL import Image
-
-from frugalrl.errors import UsageError
 
 
 def is_picture(shape: tuple[int, ...]) -> bool:
@@ -12,32 +9,46 @@ def is_picture(shape: tuple[int, ...]) -> bool:
 
 
 def height_and_width(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return shape[1:] if _has_channels_first(shape) else shape[:2]
+    return shape[1:] if has_channels_first(shape) else shape[:2]
 
 
-def wrap(env: gym.Env, size: tuple[int, int] | None, stack: int | None) -> gym.Env:
-    """Pictures keep their dtype. Their channels go last, after the stack if there is one."""
-    space = env.observation_space
-    if not (isinstance(space, gym.spaces.Box) and is_picture(space.shape)):
-        env.close()
-        raise UsageError(
-            f"{'--frame-size' if size else '--frame-stack'} needs pictures, but this "
-            f"environment's observations have the shape {space.shape}"
-        )
+class Frames:
+    """Resizes and stacks one picture. It keeps its dtype, and its channels go last."""
 
-    def convert(picture: np.ndarray) -> np.ndarray:
-        picture = np.asarray(picture, space.dtype)
-        picture = np.moveaxis(picture, 0, -1) if _has_channels_first(picture.shape) else picture
-        return _resized(picture, size) if size else picture.copy()  # the screen may be drawn over
+    def __init__(
+        self, size: tuple[int, int] | None, stack: int | None, channels_first: bool
+    ) -> None:
+        self._size, self._stack, self._channels_first = size, stack, channels_first
 
-    shape = convert(np.zeros(space.shape)).shape
-    low, high = (np.full(shape, bound) for bound in (space.low.min(), space.high.max()))
-    converted = gym.spaces.Box(low, high, dtype=low.dtype.type)
-    env = gym.wrappers.TransformObservation(env, convert, converted)
-    return gym.wrappers.FrameStackObservation(env, stack) if stack else env
+    def start(self, screens: np.ndarray) -> np.ndarray:
+        """The first observations of new games."""
+        self._obs = self._filled(screens)
+        return self._obs
+
+    def advance(self, screens: np.ndarray) -> np.ndarray:
+        frames = self._converted(screens)
+        if self._stack:
+            frames = np.concatenate([self._obs[:, 1:], frames[:, None]], axis=1)
+        self._obs = frames
+        return self._obs
+
+    def reset(self, screens: np.ndarray, game_over: np.ndarray) -> np.ndarray:
+        self._obs = self._obs.copy()
+        self._obs[game_over] = self._filled(screens[game_over])
+        return self._obs
+
+    def _filled(self, screens: np.ndarray) -> np.ndarray:
+        frames = self._converted(screens)
+        return frames[:, None].repeat(self._stack, axis=1) if self._stack else frames
+
+    def _converted(self, screens: np.ndarray) -> np.ndarray:
+        screens = np.moveaxis(screens, 1, -1) if self._channels_first else screens
+        if self._size:
+            return np.stack([_resized(screen, self._size) for screen in screens])
+        return np.ascontiguousarray(screens)
 
 
-def _has_channels_first(shape: tuple[int, ...]) -> bool:
+def has_channels_first(shape: tuple[int, ...]) -> bool:
     return len(shape) == 3 and shape[0] == min(shape) < shape[2]
 
 

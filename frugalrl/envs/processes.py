@@ -1,0 +1,215 @@
+"""Groups of Gymnasium environments in worker processes, which together act as one group.
+
+Each worker runs a SyncVectorEnv. AsyncVectorEnv takes a process for every environment, makes one
+more in the parent, and either forks, which the threads of JAX and envpool forbid, or imports the
+training script again in each worker.
+"""
+
+import dataclasses
+import itertools
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import time
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from multiprocessing import Pipe
+from typing import Any
+
+import cloudpickle
+import numpy as np
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from frugalrl.envs import faults
+from frugalrl.envs.group import Facts, Seen, Stepped
+from frugalrl.envs.recipe import Recipe
+from frugalrl.envs.worker import CLOSING_SECONDS, STOP_SIGNALS, Failure
+from frugalrl.errors import UsageError
+
+_PROGRAM = """\
+import sys
+descriptor, parent, env_id, *sys.path[:] = sys.argv[1:]
+del sys.argv[1:]
+from frugalrl.envs.worker import serve
+serve(int(descriptor), int(parent), env_id)
+"""
+_PACKAGE_HOME = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+
+
+class WorkerTraceback(Exception):
+    """Stands as the cause of an error that was raised in a worker."""
+
+
+class Worker:
+    def __init__(self, env_id: str, rows: slice) -> None:
+        self.rows = rows  # of the environments that it runs
+        self.owes_answer = False
+        self._env_id = env_id
+        self.connection, far_end = Pipe()
+        arguments = [str(far_end.fileno()), str(os.getpid()), env_id, *map(str, sys.path)]
+        # Inherited, so that no signal ends the worker before it has its handlers.
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", _PROGRAM, *arguments, _PACKAGE_HOME],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[far_end.fileno()],
+                start_new_session=True,  # out of the reach of Ctrl-C
+            )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+            far_end.close()
+
+    def ask(self, message: bytes) -> None:
+        if self.owes_answer:  # the wait for it was interrupted
+            self.answer()
+        self.owes_answer = True
+        with suppress(OSError):  # if it has died, `answer` says so
+            self.connection.send_bytes(message)
+
+    def answer(self) -> Any:
+        try:
+            # A child of the worker's may hold the connection open after its death.
+            while not self.connection.poll(0.5):
+                if self.process.poll() is not None:
+                    raise EOFError
+            reply = self.connection.recv_bytes()
+        except (EOFError, OSError):
+            return Failure(faults.fault(self._env_id, self._cause_of_death(), RuntimeError), "")
+        self.owes_answer = False
+        return pickle.loads(reply)
+
+    def _cause_of_death(self) -> str:
+        try:
+            status = self.process.wait(CLOSING_SECONDS)
+        except subprocess.TimeoutExpired:
+            return "cut the connection to its worker process"
+        if status >= 0:
+            return f"ended its worker process with the exit status {status}"
+        hint = ", as the system does when memory runs out" if -status == signal.SIGKILL else ""
+        return f"lost its worker process, which was killed by {signal.Signals(-status).name}{hint}"
+
+
+class Processes:
+    """Has the methods of `Group`."""
+
+    def __init__(self, recipe: Recipe, seeds: list[int], count: int) -> None:
+        recipe = _portable(recipe)
+        edges = [len(seeds) * index // count for index in range(count + 1)]
+        shares = [slice(*pair) for pair in itertools.pairwise(edges)]
+        try:
+            messages = [cloudpickle.dumps(("make", (recipe, seeds[rows]))) for rows in shares]
+        except Exception as error:
+            raise UsageError(
+                f"--env-processes: {recipe.request.env_id} cannot be sent to another process "
+                f"({error}). Define it in a module of its own."
+            ) from error
+        self._workers: list[Worker] = []
+        self.close = weakref.finalize(self, _end, self._workers)  # at the program's exit too
+        try:
+            for rows in shares:
+                self._workers.append(Worker(recipe.request.env_id, rows))
+            self._facts, *others = _call(self._workers, messages)
+            if any(facts != self._facts for facts in others):
+                raise faults.fault(recipe.request.env_id, "has other spaces in each of its copies")
+        except BaseException:
+            self.close()
+            raise
+
+    def facts(self) -> Facts:
+        return self._facts
+
+    def start(self, seeds: list[int]) -> Seen:
+        return _joined(self._call("start", seeds))
+
+    def step(self, actions: np.ndarray) -> Stepped:
+        answers: list[Stepped] = self._call("step", actions)
+        has_reset = any(answer.after_resets for answer in answers)
+        after_resets = [answer.after_resets or answer.last for answer in answers]
+        return Stepped(
+            last=_joined([answer.last for answer in answers]),
+            rewards=np.concatenate([answer.rewards for answer in answers]),
+            terminated=np.concatenate([answer.terminated for answer in answers]),
+            truncated=np.concatenate([answer.truncated for answer in answers]),
+            after_resets=_joined(after_resets) if has_reset else None,
+        )
+
+    def snapshot(self) -> list[Any]:
+        """The environments of a worker that is dead or stuck get new seeds at a restart."""
+        states: list[Any] = []
+        for worker in self._workers:
+            answer = None
+            if not worker.owes_answer:
+                worker.ask(pickle.dumps(("snapshot", ())))
+                answer = worker.answer()
+            count = worker.rows.stop - worker.rows.start
+            states += answer if isinstance(answer, list) else [None] * count
+        return states
+
+    def restart(self, snapshot: list[Any], seeds: list[int]) -> Seen:
+        return _joined(self._call("restart", snapshot, seeds))
+
+    def ram(self) -> np.ndarray:
+        return np.concatenate(self._call("ram"))
+
+    def render(self) -> np.ndarray:
+        return _call(self._workers[:1], [pickle.dumps(("render", ()))])[0]
+
+    def _call(self, method: str, *columns: Any) -> list[Any]:
+        """Each worker gets its own rows of the arguments."""
+        shares = [[column[worker.rows] for column in columns] for worker in self._workers]
+        return _call(self._workers, [pickle.dumps((method, share)) for share in shares])
+
+
+def _call(workers: Sequence[Worker], messages: Sequence[bytes]) -> list[Any]:
+    for worker, message in zip(workers, messages, strict=True):
+        worker.ask(message)
+    answers = [worker.answer() for worker in workers]
+    for answer in answers:
+        if isinstance(answer, Failure):
+            raise answer.error from (WorkerTraceback(f"\n{answer.trace}") if answer.trace else None)
+    return answers
+
+
+def _end(workers: Sequence[Worker]) -> None:
+    for worker in workers:
+        worker.connection.close()
+    deadline = time.monotonic() + CLOSING_SECONDS
+    try:
+        for worker in workers:
+            with suppress(subprocess.TimeoutExpired):
+                worker.process.wait(max(deadline - time.monotonic(), 0))
+    finally:
+        for worker in workers:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(worker.process.pid, signal.SIGKILL)  # with what it has started
+            worker.process.wait()
+
+
+def _joined(shares: Sequence[Seen]) -> Seen:
+    return Seen(
+        arrays=[np.concatenate(part) for part in zip(*(x.arrays for x in shares), strict=True)],
+        masks=[mask for share in shares for mask in share.masks],
+        infos=[info for share in shares for info in share.infos],
+    )
+
+
+def _portable(recipe: Recipe) -> Recipe:
+    """What the script itself defines goes by value, so that no worker has to run the script."""
+    source = recipe.source
+    if isinstance(source, EnvSpec) and str(source.entry_point).startswith("__main__:"):
+        creator: Any = load_env_creator(str(source.entry_point))
+        source = dataclasses.replace(source, entry_point=creator)
+    for maker in (source.entry_point if isinstance(source, EnvSpec) else source, *recipe.wrappers):
+        name = getattr(maker, "__module__", None) or "__main__"
+        if name != "__main__" and name in sys.modules and not _can_be_imported(name):
+            cloudpickle.register_pickle_by_value(sys.modules[name])  # a script loaded from its file
+    return dataclasses.replace(recipe, source=source)
+
+
+def _can_be_imported(module: str) -> bool:
+    package = module.partition(".")[0]
+    return any(finder.find_spec(package, None) for finder in sys.meta_path)
