@@ -21,7 +21,7 @@ from frugalrl.envs import families
         ("LunarLander-v3", "discrete"),
         ("Taxi-v3", "discrete"),
         ("CheetahRun-v1", "continuous"),
-        ("FrankaKitchen-v1", "continuous"),
+        ("FetchSlide-v4", "continuous"),
         ("MetaWorld/Reach-v3", "continuous"),
         ("myoFingerPoseRandom-v0", "continuous"),
         ("PandaPickCube-v1", "continuous"),
@@ -44,10 +44,16 @@ def test_procgen_works_or_names_its_library():
     assert outcome == "works" or (outcome == "refused" and "apt-get install libqt5" in detail)
 
 
-@pytest.mark.parametrize("env_id", ["TicTacToe-v1", "IntersectionMultiAgent-v0"])
+@pytest.mark.parametrize("env_id", ["TicTacToe-v1", "IntersectionMultiAgent-v0", "Cig-v1"])
 def test_games_for_two_are_refused(env_id):
-    with pytest.raises(UsageError, match="is for 2 players"):
+    with pytest.raises(UsageError, match=r"is for \w+ players"):
         make_envs(env_id, 1, 0)
+
+
+def test_tasks_that_lack_a_file_say_which():
+    assert "cfg_path=FILE" in envpool_ids.try_id("VizdoomCustom-v1")[1]
+    outcome, detail = envpool_ids.try_id("Sudoku-v0")  # envpool-assets 0.3.0 has no puzzles
+    assert outcome == "works" or (outcome == "refused" and ".npy" in detail)
 
 
 def test_every_id_looks_like_its_family():

@@ -47,6 +47,9 @@ DIFFERENCES = {
     "Pendulum-v1": "it integrates the unclipped speed, as v0 does",
 }
 
+# Doom's maps for several players. envpool declares one player for them, and then crashes.
+MULTIPLAYER_MAPS = ("Cig-v1", "MultiDuel-v1")
+
 _DEBIAN_PACKAGES = {
     "libEGL": "libegl1 libopengl0",
     "libOpenGL": "libegl1 libopengl0",

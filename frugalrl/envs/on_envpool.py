@@ -75,7 +75,13 @@ class EnvpoolEnvs(Envs):
         is_short = family not in ("atari", "vizdoom")
         self._shares_core = len(seeds) == 1 and is_short and sys.platform == "linux"
         self._stepping: AbstractContextManager[None] = nullcontext()
-        first = self._start(seeds)
+        try:
+            first = self._start(seeds)
+        except RuntimeError as error:
+            if "failed to open" not in str(error):
+                raise
+            message = f"--env-id {task} needs a data file that envpool lacks here: {error}"
+            raise UsageError(message) from error
         is_atari = atari_protocol is not None
         super().__init__(
             request,
@@ -203,6 +209,10 @@ def _checked_spec(task: str, family: str, options: dict[str, Any], request: Requ
     for key in request.kwargs.keys() & {"noop_max", "frame_skip", "frame_stack"}:
         if not (isinstance(request.kwargs[key], int) and request.kwargs[key] >= 1):
             raise UsageError(f"--env-kwargs {key} must be a whole number, 1 or more")
+    if task in families.MULTIPLAYER_MAPS:
+        raise UsageError(f"--env-id {task} is for several players, and a script trains one agent")
+    if task == "VizdoomCustom-v1" and not {"cfg_path", "wad_path"} <= request.kwargs.keys():
+        raise UsageError(f"--env-id {task} needs --env-kwargs cfg_path=FILE wad_path=FILE")
     make_spec = families.envpool().make_spec
     try:
         spec = make_spec(task, **options)
