@@ -9,6 +9,7 @@ import math
 from collections import deque
 from dataclasses import dataclass
 from functools import partial, reduce
+from operator import itemgetter
 from typing import Annotated, Any, Literal, NamedTuple
 
 import flax.linen as nn
@@ -27,7 +28,7 @@ class Args(frugalrl.AlgorithmArgs):
     """Train A3C. All steps are agent steps, summed over the environments, but for --num-steps."""
 
     env_id: str = "MontezumaRevengeNoFrameskip-v4"
-    """the environment: an Atari id, a Gymnasium id, or module:id for your own"""
+    """the environment: an Atari id, a Gymnasium id, or module:Class for your own"""
     total_timesteps: Count = 30_000_000
     """steps to train for"""
     num_workers: Annotated[int, frugalrl.Range(1, 256, "from 1 to 256")] = 4
@@ -53,6 +54,8 @@ class Args(frugalrl.AlgorithmArgs):
     """kernel size of each convolution"""
     conv_strides: tuple[Count, ...] = (4, 2)
     """stride of each convolution"""
+    pad_pictures: Annotated[bool, frugalrl.Formerly(False)] = True
+    """pad where a convolution would otherwise miss the last rows or columns"""
     hidden_sizes: tuple[Count, ...] = (256,)
     """dense layers after the convolutions"""
     layer_norm: bool = True
@@ -106,40 +109,44 @@ PRESETS: dict[str, dict[str, Any]] = {
     "itsukara": dict(PUBLISHED, num_workers=8),
     "bellemare": dict(PUBLISHED, num_workers=16, density_model="cts", history_length=0),
 }
+ILLEGAL_LOGIT = -1e9  # its chance is 0, and unlike minus infinity it leaves the entropy finite
 DENSITY_SIDE = 42  # the density models see frames of at most this height and width
 ROOM_BYTE = 3  # in the RAM of Montezuma's Revenge
 
 
-def channels_last(obs: Any) -> Any:
-    """A batch of pictures as [batch, height, width, channels]."""
-    if obs.ndim == 3:  # one grey frame
-        return obs[..., None]
-    if obs.ndim == 5:  # a stack of colour frames
-        return obs.transpose(0, 2, 3, 1, 4).reshape(len(obs), *obs.shape[2:4], -1)
-    return obs.transpose(0, 2, 3, 1) if obs.shape[1] < obs.shape[3] else obs
+def padding(args: Args, x: jax.Array, kernel: int, stride: int) -> str:
+    """None where the kernel's steps end at the edge, as at 84x84. Elsewhere rows would be lost."""
+    sides = np.array(x.shape[1:3])
+    loses_rows = args.pad_pictures and any((sides - kernel) % stride)
+    return "SAME" if loses_rows or min(sides) < 2 * kernel else "VALID"
 
 
 class ActorCritic(nn.Module):
     args: Args
+    layout: frugalrl.Layout  # of an observation
     num_actions: int
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def __call__(self, obs: Any) -> tuple[jax.Array, jax.Array]:
         """The policy's logits, [batch, actions], and the values."""
         args, dtype = self.args, jnp.bfloat16 if self.args.bfloat16 else None
-        if x.ndim > 2:
-            x = channels_last(x)
+        inputs, features = self.layout.inputs(obs), []
+        for x in inputs.pictures:
             layers = zip(args.conv_channels, args.conv_kernels, args.conv_strides, strict=True)
             for channels, kernel, stride in layers:
-                padding = "VALID" if min(x.shape[1:3]) >= 2 * kernel else "SAME"  # tiny pictures
-                x = nn.relu(nn.Conv(channels, (kernel, kernel), stride, padding, dtype=dtype)(x))
-            x = x.reshape(len(x), -1)
+                edges = padding(args, x, kernel, stride)
+                x = nn.relu(nn.Conv(channels, (kernel, kernel), stride, edges, dtype=dtype)(x))
+            features.append(x.reshape(len(x), -1))
+        for x in inputs.grids:  # each cell counts, so there is no stride
+            features.append(nn.relu(nn.Conv(16, (3, 3), dtype=dtype)(x)).reshape(len(x), -1))
+        x = jnp.concatenate([*features, inputs.vector], axis=1, dtype=dtype)
         for size in args.hidden_sizes:
             x = nn.Dense(size, dtype=dtype)(x)
             x = nn.relu(nn.LayerNorm()(x) if args.layer_norm else x)
         # From 0, so that the first bonuses are not lost among the differences of random values.
         head = partial(nn.Dense, kernel_init=nn.initializers.zeros)
-        return head(self.num_actions)(x), head(1)(x)[:, 0]
+        logits = jnp.where(self.layout.mask(obs), head(self.num_actions)(x), ILLEGAL_LOGIT)
+        return logits, head(1)(x)[:, 0]
 
 
 class Model(struct.PyTreeNode):
@@ -147,16 +154,15 @@ class Model(struct.PyTreeNode):
 
     network: ActorCritic = struct.field(pytree_node=False)
     params: Any
-    pixel_mean: jax.Array  # [1, *obs_shape]
-    pixel_var: jax.Array
+    pixel_mean: Any  # this and the next are like a batch of one observation
+    pixel_var: Any
 
     @jax.jit
     def outputs(self, obs: Any) -> Any:
-        x = to_float(obs)
-        if self.network.args.normalize_pixels and x.ndim > 2:
-            scale = jax.lax.rsqrt(jnp.maximum(self.pixel_var, 0.05**2))  # some never change
-            x = jnp.clip((x - self.pixel_mean) * scale, -5, 5)
-        return self.network.apply(self.params, x)
+        network = self.network
+        if network.args.normalize_pixels:
+            obs = network.layout.map_pictures(standardize, obs, self.pixel_mean, self.pixel_var)
+        return network.apply(self.params, obs)
 
 
 class State(struct.PyTreeNode):
@@ -172,11 +178,16 @@ class Batch(NamedTuple):
     weights: Any  # 0 for padding
 
 
-Sample = tuple[np.ndarray, int, float]  # an observation, the action taken, and the return
+Sample = tuple[Any, int, float]  # an observation, the action taken, and the return
 
 
 def to_float(obs: Any) -> Any:
     return obs.astype(np.float32) * np.float32(1 / 255 if obs.dtype == np.uint8 else 1)
+
+
+def standardize(picture: Any, mean: jax.Array, var: jax.Array) -> jax.Array:
+    scale = jax.lax.rsqrt(jnp.maximum(var, 0.05**2))  # some pixels never change
+    return jnp.clip((to_float(picture) - mean) * scale, -5, 5)
 
 
 def learning_rate_at(args: Args, updates: Any) -> Any:
@@ -190,12 +201,12 @@ def make_optimizer(args: Args, learning_rate: Any) -> optax.GradientTransformati
 
 
 def init_state(args: Args, spec: Spec) -> State:
-    if args.bonus_beta and not (len(spec.obs.shape) > 1 and spec.obs.dtype == np.uint8):
+    if args.bonus_beta and spec.layout.newest_frames(spec.first_obs) is None:
         raise UsageError(f"the bonus needs uint8 pictures; for {args.env_id} add --bonus-beta 0")
-    network = ActorCritic(args, spec.num_actions)
-    x = to_float(spec.first_obs)
-    params = network.init(jax.random.key(args.seed), x)
-    model = Model(network, params, pixel_mean=x, pixel_var=jnp.zeros_like(x))
+    network = ActorCritic(args, spec.layout, spec.num_actions)
+    params = network.init(jax.random.key(args.seed), spec.first_obs)
+    x = jax.tree.map(to_float, spec.first_obs)
+    model = Model(network, params, pixel_mean=x, pixel_var=jax.tree.map(jnp.zeros_like, x))
     opt_state = make_optimizer(args, 0.0).init(params)
     return State(model=model, opt_state=opt_state, updates=jnp.zeros((), int))
 
@@ -221,18 +232,24 @@ def gradients(args: Args, state: State, batch: Batch) -> tuple[Any, dict[str, ja
 
 
 @frugalrl.jit_update(donate=False)  # workers still read the old state
-def update(args: Args, state: State, grads: Any, obs: np.ndarray) -> State:
+def update(args: Args, state: State, grads: Any, obs: Any) -> State:
     """One step of the shared RMSProp. `obs` joins the pixels' statistics."""
     model, optimizer = state.model, make_optimizer(args, learning_rate_at(args, state.updates))
     updates, opt_state = optimizer.update(grads, state.opt_state)
-    x, new = to_float(obs), 1 / (state.updates + 1)
-    mean = model.pixel_mean + new * (x - model.pixel_mean).mean(axis=0, keepdims=True)
-    spread = ((x - model.pixel_mean) * (x - mean)).mean(axis=0, keepdims=True)  # Welford's
-    model = model.replace(
-        params=optax.apply_updates(model.params, updates),
-        pixel_mean=mean,
-        pixel_var=model.pixel_var + new * (spread - model.pixel_var),
-    )
+    params = optax.apply_updates(model.params, updates)
+    share = 1 / (state.updates + 1)
+
+    def moved_mean(mean: jax.Array, x: jax.Array) -> jax.Array:
+        return mean + share * (x - mean).mean(axis=0, keepdims=True)
+
+    def moved_var(var: jax.Array, x: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
+        spread = ((x - old) * (x - new)).mean(axis=0, keepdims=True)  # Welford's, from both means
+        return var + share * (spread - var)
+
+    x = jax.tree.map(to_float, obs)
+    mean = jax.tree.map(moved_mean, model.pixel_mean, x)
+    var = jax.tree.map(moved_var, model.pixel_var, x, model.pixel_mean, mean)
+    model = model.replace(params=params, pixel_mean=mean, pixel_var=var)
     return state.replace(model=model, opt_state=opt_state, updates=state.updates + 1)
 
 
@@ -242,9 +259,9 @@ def policy(args: Args, model: Model, obs: Any, key: jax.Array) -> jax.Array:
     return jax.random.categorical(key, model.outputs(obs)[0])
 
 
-def small_frames(obs: np.ndarray, stacked: bool) -> np.ndarray:
+def small_frames(layout: frugalrl.Layout, obs: Any) -> np.ndarray:
     """The newest frame of each observation, grey and shrunk: [batch, height, width], 0 to 255."""
-    frames = channels_last(obs[:, -1] if stacked else obs)
+    frames = layout.newest_frames(obs)
     down, across = (math.ceil(side / DENSITY_SIDE) for side in frames.shape[1:3])
     height, width = frames.shape[1] // down, frames.shape[2] // across
     sums = np.zeros((len(frames), height, width), np.int32)
@@ -365,7 +382,7 @@ class Played(NamedTuple):
 def init_worker(args: Args, envs: Envs, index: int) -> Worker:
     density: Histogram | CTS | None = None
     if args.bonus_beta:
-        shape = small_frames(envs.obs, envs.stacked).shape[1:]
+        shape = small_frames(envs.layout, envs.obs).shape[1:]
         density = CTS(shape) if args.density_model == "cts" else Histogram(shape)
     return Worker(
         rng=np.random.default_rng([args.seed, 3, index]),
@@ -401,7 +418,7 @@ def bonuses_of(args: Args, envs: Envs, worker: Worker, played: list[Played]) -> 
     """For the frames that the steps led to, [steps, envs]."""
     if worker.density is None:
         return np.zeros((len(played), envs.num_envs))
-    frames = [small_frames(now.step.next_obs, envs.stacked) for now in played]
+    frames = [small_frames(envs.layout, now.step.next_obs) for now in played]
     counts = np.array([[worker.density.learn(frame) for frame in row] for row in frames])
     return args.bonus_beta / np.sqrt(counts + 0.01)
 
@@ -414,8 +431,9 @@ def make_samples(args: Args, worker: Worker, played: list[Played], rewards: Any)
     for env, history in enumerate(worker.histories):
         usual = []
         for t, (step, next_values, is_highscore, lost_life) in enumerate(played):
-            usual.append((step.obs[env], step.actions[env], returns[t, env]))
-            history.append((step.obs[env], step.actions[env], rewards[t, env]))
+            seen = jax.tree.map(itemgetter(env), step.obs)
+            usual.append((seen, step.actions[env], returns[t, env]))
+            history.append((seen, step.actions[env], rewards[t, env]))
             if is_highscore[env]:
                 obs, actions, paid = zip(*history, strict=True)
                 no_ends, end_values = [False] * len(paid), [next_values[env]] * len(paid)
@@ -431,10 +449,11 @@ def make_samples(args: Args, worker: Worker, played: list[Played], rewards: Any)
 def in_batches(samples: list[Sample], size: int) -> list[Batch]:
     """Padded to one size, so that no number of samples causes a compilation."""
     padded = samples + samples[:1] * (-len(samples) % size)
-    obs, actions, returns = map(np.array, zip(*padded, strict=True))
+    obs, actions, returns = jax.tree.map(lambda *rows: np.array(rows), *padded)
     weights = np.arange(len(padded)) < len(samples)
     whole = Batch(obs, actions.astype(np.int32), returns, weights.astype(np.float32))
-    return [Batch(*(x[at : at + size] for x in whole)) for at in range(0, len(padded), size)]
+    parts = [slice(start, start + size) for start in range(0, len(padded), size)]
+    return [jax.tree.map(itemgetter(part), whole) for part in parts]
 
 
 def work(args: Args, envs: Envs, state: State, worker: Worker) -> tuple[Any, Any, int, Any]:

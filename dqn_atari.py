@@ -7,6 +7,7 @@ The recipe, the metrics and the results are in docs/dqn.md.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import flax.linen as nn
@@ -26,7 +27,7 @@ class Args(frugalrl.OffPolicyArgs):
     """Train DQN. All steps are agent steps, summed over the environments."""
 
     env_id: str = "BreakoutNoFrameskip-v4"
-    """the environment: an Atari id, a Gymnasium id, or module:id for your own"""
+    """the environment: an Atari id, a Gymnasium id, or module:Class for your own"""
     total_timesteps: Count = 10_000_000
     """steps to train for"""
     num_envs: Count = 8
@@ -46,6 +47,8 @@ class Args(frugalrl.OffPolicyArgs):
     """kernel size of each convolution"""
     conv_strides: tuple[Count, ...] = (4, 2, 1)
     """stride of each convolution"""
+    pad_pictures: Annotated[bool, frugalrl.Formerly(False)] = True
+    """pad where a convolution would otherwise miss the last rows or columns"""
     hidden_sizes: tuple[Count, ...] = (512,)
     """dense layers after the convolutions"""
     mlp_sizes: tuple[Count, ...] = (128, 128)
@@ -150,31 +153,33 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-def channels_last(obs: jax.Array) -> jax.Array:
-    """A batch of pictures as [batch, height, width, channels]."""
-    if obs.ndim == 3:  # one grey frame
-        return obs[..., None]
-    if obs.ndim == 5:  # a stack of colour frames
-        return jnp.concatenate(jnp.unstack(obs, axis=1), axis=-1)
-    return jnp.moveaxis(obs, 1, -1) if obs.shape[1] < obs.shape[3] else obs
+def padding(args: Args, x: jax.Array, kernel: int, stride: int) -> str:
+    """None where the kernel's steps end at the edge, as at 84x84. Elsewhere rows would be lost."""
+    sides = np.array(x.shape[1:3])
+    loses_rows = args.pad_pictures and any((sides - kernel) % stride)
+    return "SAME" if loses_rows or min(sides) < 2 * kernel else "VALID"
 
 
 class QNetwork(nn.Module):
     args: Args
+    layout: frugalrl.Layout  # of an observation
     num_actions: int
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, obs: Any) -> jax.Array:
         args, activation = self.args, getattr(nn, self.args.activation)
-        is_picture, dtype = x.ndim > 2, jnp.bfloat16 if args.bfloat16 else None
-        if is_picture:
-            x = channels_last(x)
+        dtype = jnp.bfloat16 if args.bfloat16 else None
+        inputs, features = self.layout.inputs(obs), []
+        for x in inputs.pictures:
             layers = zip(args.conv_channels, args.conv_kernels, args.conv_strides, strict=True)
             for channels, kernel, stride in layers:
-                padding = "VALID" if min(x.shape[1:3]) >= 2 * kernel else "SAME"  # tiny pictures
-                x = activation(nn.Conv(channels, (kernel, kernel), stride, padding, dtype=dtype)(x))
-            x = x.reshape(len(x), -1)
-        for size in args.hidden_sizes if is_picture else args.mlp_sizes:
+                edges = padding(args, x, kernel, stride)
+                x = activation(nn.Conv(channels, (kernel, kernel), stride, edges, dtype=dtype)(x))
+            features.append(x.reshape(len(x), -1))
+        for x in inputs.grids:  # each cell counts, so there is no stride
+            features.append(activation(nn.Conv(16, (3, 3), dtype=dtype)(x)).reshape(len(x), -1))
+        x = jnp.concatenate([*features, inputs.vector], axis=1, dtype=dtype)
+        for size in args.hidden_sizes if features else args.mlp_sizes:
             x = nn.Dense(size, dtype=dtype)(x)
             x = activation(nn.LayerNorm()(x) if args.layer_norm else x)
 
@@ -184,7 +189,7 @@ class QNetwork(nn.Module):
         q = nn.Dense(self.num_actions, kernel_init=init)(x)  # [batch, actions]
         if args.dueling:
             q = nn.Dense(1, kernel_init=init)(x) + q - q.mean(axis=1, keepdims=True)
-        return q
+        return jnp.where(self.layout.mask(obs), q, -jnp.inf)  # no maximum is an illegal action's
 
 
 class Model(struct.PyTreeNode):
@@ -192,16 +197,17 @@ class Model(struct.PyTreeNode):
 
     network: QNetwork = struct.field(pytree_node=False)
     params: Any
-    pixel_mean: jax.Array  # [1, *obs_shape]
-    pixel_scale: jax.Array
+    pixel_mean: Any  # this and the next are like a batch of one observation
+    pixel_scale: Any
+
+    def standardize(self, picture: Any, mean: jax.Array, scale: jax.Array) -> jax.Array:
+        x = (to_float(picture) - mean) * scale
+        return jnp.clip(x, -5, 5) if self.network.args.normalize_pixels else x
 
     def q_values(self, obs: Any) -> jax.Array:
-        x = to_float(obs)
-        if self.network.args.normalize_pixels and x.ndim > 2:
-            x = jnp.clip((x - self.pixel_mean) * self.pixel_scale, -5, 5)
-        elif x.ndim > 2 and obs.dtype != np.uint8:
-            x = x * self.pixel_scale
-        return jnp.asarray(self.network.apply(self.params, x))
+        layout = self.network.layout
+        obs = layout.map_pictures(self.standardize, obs, self.pixel_mean, self.pixel_scale)
+        return jnp.asarray(self.network.apply(self.params, obs))
 
 
 class State(struct.PyTreeNode):
@@ -220,28 +226,38 @@ def make_optimizer(args: Args) -> optax.GradientTransformation:
 
 
 def init_state(args: Args, spec: Spec) -> State:
-    network = QNetwork(args, spec.num_actions)
-    x = to_float(spec.first_obs)
-    params = network.init(jax.random.key(args.seed), x)
-    model = Model(network, params, pixel_mean=jnp.zeros_like(x), pixel_scale=jnp.ones_like(x))
+    network = QNetwork(args, spec.layout, spec.num_actions)
+    params = network.init(jax.random.key(args.seed), spec.first_obs)
+    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape), spec.first_obs)
+    model = Model(network, params, pixel_mean=zeros, pixel_scale=jax.tree.map(jnp.ones_like, zeros))
     return State(model=model, target_params=params, opt_state=make_optimizer(args).init(params))
+
+
+def pixel_statistics(args: Args, replay: Replay, leaf: int) -> tuple[jax.Array, jax.Array]:
+    """The mean and the scale for one array of the observation."""
+    mean, square, white = np.zeros(()), np.zeros(()), 0.0
+    for _ in range(batches := 64):
+        pictures = jax.tree.leaves(replay.sample(32).obs)[leaf]
+        x = to_float(pictures).astype(np.float64)
+        mean = mean + x.mean(axis=0, keepdims=True) / batches
+        square = square + (x * x).mean(axis=0, keepdims=True) / batches
+        # Other types have no known range: floats may end at 1 or 255, integers anywhere.
+        white = 1.0 if pictures.dtype == np.uint8 else max(white, float(np.abs(x).max()))
+    white = white or 1.0
+    if not args.normalize_pixels:
+        return jnp.zeros(mean.shape), jnp.ones(mean.shape) / white
+    variance = np.maximum(square - mean**2, (0.05 * white) ** 2)  # some pixels never changed
+    return jnp.asarray(mean), jnp.asarray(variance**-0.5)
 
 
 def fit_pixel_statistics(args: Args, model: Model, replay: Replay) -> Model:
     """Small moving things, such as a ball, then stand out from the background."""
-    mean, square, white = np.zeros(model.pixel_mean.shape), np.zeros(model.pixel_mean.shape), 0.0
-    for _ in range(batches := 64):
-        obs = replay.sample(32).obs
-        x = to_float(obs).astype(np.float64)
-        mean += x.mean(axis=0) / batches
-        square += (x * x).mean(axis=0) / batches
-        # Other types have no known range: floats may end at 1 or 255, integers anywhere.
-        white = 1.0 if obs.dtype == np.uint8 else max(white, float(np.abs(obs).max()))
-    white = white or 1.0
-    if not args.normalize_pixels:
-        return model.replace(pixel_scale=jnp.full_like(model.pixel_scale, 1 / white))
-    variance = np.maximum(square - mean**2, (0.05 * white) ** 2)  # some pixels never changed
-    return model.replace(pixel_mean=jnp.asarray(mean), pixel_scale=jnp.asarray(variance**-0.5))
+    means, scales = jax.tree.leaves(model.pixel_mean), jax.tree.leaves(model.pixel_scale)
+    for leaf in range(len(means)):
+        if means[leaf].ndim > 2:
+            means[leaf], scales[leaf] = pixel_statistics(args, replay, leaf)
+    like_obs = partial(jax.tree.unflatten, jax.tree.structure(model.pixel_mean))
+    return model.replace(pixel_mean=like_obs(means), pixel_scale=like_obs(scales))
 
 
 def td_targets(args: Args, state: State, batch: Batch) -> jax.Array:
@@ -282,7 +298,9 @@ def update_target(args: Args, state: State, moves: int) -> State:
 def epsilon_greedy(model: Model, obs: Any, key: jax.Array, epsilon: float, step: int) -> jax.Array:
     explore_key, action_key = jax.random.split(jax.random.fold_in(key, step))
     q = model.q_values(obs)
-    random_actions = jax.random.randint(action_key, (len(q),), 0, q.shape[1])
+    is_legal = q > -jnp.inf
+    picks = jax.random.randint(action_key, (len(q),), 0, is_legal.sum(axis=1))
+    random_actions = jnp.argmax(is_legal.cumsum(axis=1) > picks[:, None], axis=1)
     explores = jax.random.uniform(explore_key, (len(q),)) < epsilon
     return jnp.where(explores, random_actions, q.argmax(axis=1))
 
@@ -316,7 +334,7 @@ def init_actor(args: Args, envs: Envs) -> Actor:
 
 def collect(args: Args, envs: Envs, model: Model, actor: Actor, step: int) -> Step:
     """Chooses each action one round ahead, so the device learns while the environments step."""
-    if actor.actions is None:
+    if actor.actions is None or not envs.allows(actor.actions):  # a resume starts new episodes
         actor.actions = epsilon_greedy(model, envs.obs, actor.key, epsilon_at(args, step), 0)
     new = envs.step(actor.actions)
     step += envs.num_envs
@@ -342,7 +360,7 @@ def make_replay(args: Args, spec: Spec) -> Replay:
     return Replay(
         args.buffer_size,
         spec.obs,
-        compress=args.compress_replay and len(spec.obs.shape) > 1,
+        compress=None if args.compress_replay else False,  # None is for pictures alone
         alpha=args.priority_alpha if args.prioritized_replay else 0,
         batch_size=args.batch_size,
         updates_per_call=args.updates_per_call,
@@ -377,7 +395,7 @@ def train(args: Args) -> None:
             replay.add_steps(actors.collect(state.model))
             updates_due = times_due(args, run.new_steps, args.train_frequency)
             for batch in replay.batches(updates_due, beta=beta):
-                if run.updates == 0 and batch.obs.ndim > 2:
+                if run.updates == 0:
                     state = state.replace(model=fit_pixel_statistics(args, state.model, replay))
                 state, td_errors, metrics = update(args, state, batch)
                 replay.defer_priorities(batch.indices, td_errors)

@@ -18,7 +18,7 @@ import optax
 from flax import struct
 
 import frugalrl
-from frugalrl import ArraySpec, Count, Envs, Fraction, NonNegative, Positive, Spec, UsageError
+from frugalrl import ArraySpec, Count, Envs, Fraction, Inputs, NonNegative, Positive, Spec
 
 Size = Annotated[int, frugalrl.Range(1, 10**9, "from 1 to 1e9")]
 
@@ -28,7 +28,7 @@ class Args(frugalrl.AlgorithmArgs):
     """Train PPO. All steps are agent steps, summed over the environments, but for --num-steps."""
 
     env_id: str = "HalfCheetah-v4"
-    """the environment: an envpool or Gymnasium id, or module:id for your own"""
+    """the environment: an envpool or Gymnasium id, or module:Class for your own"""
     total_timesteps: Count = 1_000_000
     """steps to train for"""
     num_envs: Count = 64
@@ -59,7 +59,7 @@ class Args(frugalrl.AlgorithmArgs):
     """evaluate with sampled actions, not the mean"""
 
     normalize_obs: bool = True
-    """standardise observations by their running mean and variance"""
+    """standardise vectors by their running mean and variance"""
     obs_epsilon: Positive = 1e-8
     """added to that variance"""
     obs_clip: Positive = 10.0
@@ -149,7 +149,7 @@ def batch_sizes(args: Args) -> tuple[int, int]:
     by_steps = args.num_steps and args.num_steps * args.num_envs
     batch, size, count = args.batch_size or by_steps, args.minibatch_size, args.num_minibatches
     if by_steps not in (None, batch) or (size and count and batch not in (None, size * count)):
-        raise UsageError(
+        raise frugalrl.UsageError(
             "give --batch-size or --num-steps, and --minibatch-size or --num-minibatches"
         )
     if batch is None:
@@ -162,6 +162,17 @@ def batch_sizes(args: Args) -> tuple[int, int]:
     return batch, size or min(frugalrl.divisors(batch), key=lambda d: max(d / 64, 64 / d))
 
 
+def encode(inputs: Inputs) -> jax.Array:
+    """Each picture or grid passes through convolutions, and the vectors join them."""
+    features = [inputs.vector]
+    for x in inputs.pictures + inputs.grids:
+        x = nn.relu(frugalrl.Conv(16, (8, 8), strides=4)(x))
+        x = nn.relu(frugalrl.Conv(32, (4, 4), strides=2)(x))
+        x = nn.Dense(64)(x.reshape(*x.shape[:-3], -1))
+        features.append(nn.tanh(nn.LayerNorm()(x)))
+    return jnp.concatenate(features, axis=-1)
+
+
 class ActorCritic(nn.Module):
     """Two networks that share nothing."""
 
@@ -169,11 +180,11 @@ class ActorCritic(nn.Module):
     action_size: int
 
     @nn.compact
-    def __call__(self, obs: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def __call__(self, inputs: Inputs) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The policy's mean and log deviation, both [batch, action_size], and the values."""
 
         def mlp(activation: Any, outputs: int, last_gain: float) -> jax.Array:
-            x, orthogonal = obs, nn.initializers.orthogonal
+            x, orthogonal = encode(inputs), nn.initializers.orthogonal
             for size in self.args.hidden_sizes:
                 x = activation(nn.Dense(size, kernel_init=orthogonal(2**0.5))(x))
             return nn.Dense(outputs, kernel_init=orthogonal(last_gain))(x)
@@ -203,16 +214,18 @@ class Model(struct.PyTreeNode):
     """All that acting needs. This is what gets saved."""
 
     network: ActorCritic = struct.field(pytree_node=False)
+    layout: frugalrl.Layout = struct.field(pytree_node=False)  # of an observation
     params: Any
-    obs_moments: Moments
+    obs_moments: Moments  # of its vectors
     bounds: jax.Array  # [2, action_size]
 
     def outputs(self, obs: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
-        args, moments = self.network.args, self.obs_moments
+        args, moments, inputs = self.network.args, self.obs_moments, self.layout.inputs(obs)
         if args.normalize_obs:
-            obs = (obs - moments.mean[None]) / jnp.sqrt(moments.var[None] + args.obs_epsilon)
-            obs = jnp.clip(obs, -args.obs_clip, args.obs_clip)
-        mean, log_std, values = map(jnp.asarray, self.network.apply(self.params, obs))
+            deviation = jnp.sqrt(moments.var[None] + args.obs_epsilon)
+            vector = (inputs.vector - moments.mean[None]) / deviation
+            inputs = inputs._replace(vector=jnp.clip(vector, -args.obs_clip, args.obs_clip))
+        mean, log_std, values = map(jnp.asarray, self.network.apply(self.params, inputs))
         if args.bound_mean:
             mean = nn.tanh(mean) if args.scale_actions else to_bounds(nn.tanh(mean), self.bounds)
         return mean, log_std, values
@@ -238,7 +251,7 @@ class Transition(NamedTuple):
 
 
 class Samples(NamedTuple):
-    obs: jax.Array
+    obs: Any
     actions: jax.Array
     log_probs: jax.Array  # under the policy that acted
     values: jax.Array  # likewise
@@ -283,9 +296,11 @@ def init_state(args: Args, spec: Spec) -> State:
 
     key, init_key = jax.random.split(jax.random.key(args.seed))
     network = ActorCritic(args, spec.num_actions)
-    params = network.init(init_key, spec.first_obs)
+    inputs = spec.layout.inputs(spec.first_obs)
+    params = network.init(init_key, inputs)
+    obs_moments = no_moments(inputs.vector.shape[1:])
     return State(
-        model=Model(network, params, no_moments(spec.obs.shape), jnp.asarray(spec.action_bounds)),
+        model=Model(network, spec.layout, params, obs_moments, jnp.asarray(spec.action_bounds)),
         opt_state=make_optimizer(args, 0).init(params),
         return_moments=no_moments(()),
         running_returns=jnp.zeros(args.num_envs),
@@ -398,7 +413,8 @@ def update(args: Args, state: State, rollout: Transition, progress: float) -> tu
     state, metrics = jax.lax.while_loop(goes_on, epoch, (state, dict.fromkeys(names, 0.0)))
     unexplained = first.advantages.var() / jnp.maximum(first.returns.var(), 1e-12)
     # Only now, so that the ratios above start at 1.
-    model = state.model.replace(obs_moments=state.model.obs_moments.including(flat.obs))
+    vectors = state.model.layout.inputs(flat.obs).vector
+    model = state.model.replace(obs_moments=state.model.obs_moments.including(vectors))
     return state.replace(model=model), metrics | {"losses/explained_variance": 1 - unexplained}
 
 
@@ -421,7 +437,7 @@ def sample_actions(model: Model, obs: Any, noise: Any) -> jax.Array:
 @partial(jax.jit, static_argnames="args")
 def policy(args: Args, model: Model, obs: Any, key: jax.Array) -> jax.Array:
     """Actions in an evaluation."""
-    shape = (len(obs), model.bounds.shape[1])
+    shape = model.outputs(obs)[0].shape
     noise = jax.random.normal(key, shape) if args.sample_in_eval else 0.0
     return for_environment(args, sample_actions(model, obs, noise), model.bounds)
 

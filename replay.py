@@ -1,6 +1,6 @@
 """A replay buffer that stores each frame once, compressed without loss. Needs NumPy and lz4.
 
-Replay        adds transitions, draws n-step windows and sequences, and sets priorities
+Replay        adds transitions, draws n-step windows and sequences, sets goals and priorities
 _SumTree      draws in proportion to the priorities
 _Frames       links each stream's frames into short blocks, and rebuilds stacks from them
 _ArrayFrames  holds the bytes of small frames, in one array
@@ -46,6 +46,8 @@ _NONE = -1  # a link that leads nowhere
 _MIN_PRIORITY = 1e-6  # keeps a transition with no error drawable
 _MAX_DEFERRED_DRAWS = 8  # deferred priorities wait for no more draws than this
 _MAX_DEFERRED = 32  # and no more batches of them wait at once
+_HINDSIGHT_SHARE = 0.8  # of a batch's rows get a new goal: four for each real one, as published
+_HINDSIGHT_REACH = 1_000  # a new goal lies at most this many steps ahead
 _SMALL_FRAME = 2048  # plain frames below this stay in one array, where NumPy gathers them quickly
 _LZ4_REACH = 65_535  # lz4 looks no further back, so larger frames gain nothing from neighbours
 
@@ -85,7 +87,8 @@ class Replay(Plumbing):
     `obs_shape` may also be a spec (anything with a shape and a dtype) or a nested dict of specs,
     and `columns` maps the names of further columns to specs. With `stacked`, the first axis of an
     observation is a stack of frames, oldest first. An `alpha` above 0 samples in proportion to
-    priority ** alpha. The arguments from `batch_size` on say what `batches` yields.
+    priority ** alpha. `hindsight(achieved_goals, desired_goals)` gives rewards, and turns on
+    hindsight replay. The arguments from `batch_size` on say what `batches` yields.
     """
 
     def __init__(
@@ -101,6 +104,7 @@ class Replay(Plumbing):
         alpha: float = 0.0,
         seed: int | None = None,
         columns: dict[str, Any] | None = None,
+        hindsight: Callable[[Any, Any], np.ndarray] | None = None,
         batch_size: int = 32,
         n_step: int = 1,
         gamma: float = 0.99,
@@ -111,7 +115,9 @@ class Replay(Plumbing):
             raise ValueError(f"capacity must be a whole number from 1 to 2**31 - 1, not {capacity}")
         if not 0 <= alpha <= 1:
             raise ValueError(f"alpha must be from 0 to 1, not {alpha}")
-        self.capacity, self.alpha = int(capacity), alpha
+        if hindsight and sequences:
+            raise ValueError("hindsight works on n-step windows, and not on sequences")
+        self.capacity, self.alpha, self.hindsight = int(capacity), alpha, hindsight
         self.column_specs = dict(columns or {})
 
         # Every array has no rows until the first add, so that planning a run takes no memory.
@@ -309,7 +315,13 @@ class Replay(Plumbing):
         slots, mask, weights, indices = self._draw(batch_size, n_step, beta, updates)
         first, last = slots[:, 0], slots[:, -1]
         fields = {name: self._columns[name][first] for name in ("actions", *self.column_specs)}
-        discounted = self._columns["rewards"][slots] * gamma ** np.arange(n_step)
+        rewards = self._columns["rewards"][slots]
+        new_goals: dict[tuple[str, ...], np.ndarray] = {}
+        if self.hindsight:
+            rows = np.flatnonzero(self._rng.random(len(slots)) < _HINDSIGHT_SHARE)
+            if len(rows):
+                new_goals, rewards[rows] = self._goals_in_hindsight(slots[rows], self.hindsight)
+        discounted = rewards * gamma ** np.arange(n_step)
         fields["rewards"] = discounted.sum(axis=1, where=mask).astype(np.float32)
         discounts = np.where(self._columns["terminated"][last], 0, gamma ** mask.sum(axis=1))
         fields["discounts"] = discounts.astype(np.float32)
@@ -317,11 +329,36 @@ class Replay(Plumbing):
 
         def finish() -> Batch:
             pairs = _map(lambda read: read(), readers)
+            for path, goals in new_goals.items():
+                _leaves(pairs["desired_goal"])[path][:, rows] = goals
             fields["obs"] = _map(lambda pair: pair[0], pairs)
             fields["next_obs"] = _map(lambda pair: pair[1], pairs)
             return self._batch_type(weights=weights, indices=indices, **fields)
 
         return finish
+
+    def _goals_in_hindsight(self, slots: np.ndarray, compute_reward: Any) -> tuple[Any, np.ndarray]:
+        """Goals that these windows' episodes went on to reach, and each step's reward for them."""
+
+        def achieved(slots: np.ndarray) -> Any:
+            frames = self._nested_frames["achieved_goal"]
+            return _map(lambda leaf: leaf.window_reader(slots, slots)()[1], frames)
+
+        goals = achieved(self._future_slots(slots[:, 0]))
+        rewards = [compute_reward(achieved(step), goals) for step in slots.T]
+        return _leaves(goals), np.stack(rewards, axis=1)
+
+    def _future_slots(self, slots: np.ndarray) -> np.ndarray:
+        """For each of these transitions, itself or a later one of its episode, all as likely."""
+        chosen, rows = slots.copy(), np.arange(len(slots))
+        for seen in range(2, _HINDSIGHT_REACH + 1):
+            slots = self._successors[slots]
+            rows, slots = rows[slots != _NONE], slots[slots != _NONE]
+            if len(rows) == 0:
+                break
+            is_taken = self._rng.random(len(rows)) < 1 / seen  # reservoir sampling
+            chosen[rows[is_taken]] = slots[is_taken]
+        return chosen
 
     def _draw_sequences(
         self, batch_size: int, length: int, beta: float, updates: int = 1

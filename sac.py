@@ -17,7 +17,7 @@ import optax
 from flax import struct
 
 import frugalrl
-from frugalrl import Count, Envs, Fraction, NonNegative, Positive, Spec, Step, Whole
+from frugalrl import Count, Envs, Fraction, Inputs, Layout, NonNegative, Positive, Spec, Step, Whole
 from replay import Batch, Replay
 
 
@@ -26,7 +26,7 @@ class Args(frugalrl.OffPolicyArgs):
     """Train SAC. All steps are agent steps, summed over the environments."""
 
     env_id: str = "HalfCheetah-v4"
-    """the environment: an envpool or Gymnasium id, or module:id for your own"""
+    """the environment: an envpool or Gymnasium id, or module:Class for your own"""
     total_timesteps: Count = 1_000_000
     """steps to train for"""
     num_envs: Count = 1
@@ -70,6 +70,8 @@ class Args(frugalrl.OffPolicyArgs):
     """how much the priorities count"""
     priority_beta: Fraction = 0.4
     """exponent of the importance weights at the start; it rises to 1 over the run"""
+    her: bool = False
+    """hindsight replay: four samples in five get a goal that their episode reached later"""
 
     alpha: Positive = 0.2
     """the temperature, or with autotune its first value"""
@@ -91,13 +93,26 @@ PRESETS: dict[str, dict[str, Any]] = {
 MIN_LOG_STD, MAX_LOG_STD = -5, 2
 
 
+def encode(inputs: Inputs) -> jax.Array:
+    """Each picture or grid passes through convolutions, and the vectors join them."""
+    features = [inputs.vector]
+    for x in inputs.pictures + inputs.grids:
+        x = nn.relu(frugalrl.Conv(16, (8, 8), strides=4)(x))
+        x = nn.relu(frugalrl.Conv(32, (4, 4), strides=2)(x))
+        x = nn.Dense(64)(x.reshape(*x.shape[:-3], -1))
+        features.append(nn.tanh(nn.LayerNorm()(x)))
+    return jnp.concatenate(features, axis=-1)
+
+
 class ActorNetwork(nn.Module):
+    layout: Layout  # of an observation
     sizes: tuple[int, ...]
     action_size: int
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def __call__(self, obs: Any) -> tuple[jax.Array, jax.Array]:
         """The mean and the log of the deviation, before the squashing."""
+        x = encode(self.layout.inputs(obs))
         for size in self.sizes:
             x = nn.relu(nn.Dense(size)(x))
         mean, spread = jnp.split(nn.Dense(2 * self.action_size)(x), 2, axis=1)
@@ -107,14 +122,15 @@ class ActorNetwork(nn.Module):
 class QNetwork(nn.Module):
     """Two critics that share nothing."""
 
+    layout: Layout
     sizes: tuple[int, ...]
     layer_norm: bool
 
     @nn.compact
-    def __call__(self, obs: jax.Array, actions: jax.Array) -> jax.Array:
+    def __call__(self, obs: Any, actions: jax.Array) -> jax.Array:
         values = []
         for _ in range(2):
-            x = jnp.concatenate([obs, actions], axis=1)
+            x = jnp.concatenate([encode(self.layout.inputs(obs)), actions], axis=1)
             for size in self.sizes:
                 x = nn.Dense(size)(x)
                 x = nn.relu(nn.LayerNorm()(x) if self.layer_norm else x)
@@ -140,6 +156,7 @@ class Model(struct.PyTreeNode):
 
 class State(struct.PyTreeNode):
     model: Model
+    q_network: QNetwork = struct.field(pytree_node=False)
     q_params: Any
     target_q_params: Any
     log_alpha: jax.Array
@@ -151,8 +168,8 @@ class State(struct.PyTreeNode):
     actor_metrics: dict[str, jax.Array]  # the latest, as not every update has them
 
 
-def q_values(args: Args, params: Any, obs: Any, actions: Any) -> jax.Array:
-    return jnp.asarray(QNetwork(args.hidden_sizes, args.layer_norm).apply(params, obs, actions))
+def q_values(state: State, params: Any, obs: Any, actions: Any) -> jax.Array:
+    return jnp.asarray(state.q_network.apply(params, obs, actions))
 
 
 def make_optimizer(args: Args, rate: float) -> optax.GradientTransformation:
@@ -162,12 +179,14 @@ def make_optimizer(args: Args, rate: float) -> optax.GradientTransformation:
 def init_state(args: Args, spec: Spec) -> State:
     key, actor_key, q_key = jax.random.split(jax.random.key(args.seed), 3)
     obs, bounds = spec.first_obs, jnp.asarray(spec.action_bounds)
-    network = ActorNetwork(args.hidden_sizes, spec.num_actions)
+    network = ActorNetwork(spec.layout, args.hidden_sizes, spec.num_actions)
     params = network.init(actor_key, obs)
-    q_params = QNetwork(args.hidden_sizes, args.layer_norm).init(q_key, obs, spec.action.zeros(1))
+    q_network = QNetwork(spec.layout, args.hidden_sizes, args.layer_norm)
+    q_params = q_network.init(q_key, obs, spec.action.zeros(1))
     log_alpha = jnp.log(jnp.float32(args.alpha))
     return State(
         model=Model(network, params, bounds),
+        q_network=q_network,
         q_params=q_params,
         target_q_params=q_params,
         log_alpha=log_alpha,
@@ -186,15 +205,15 @@ def actor_metrics(loss: jax.Array, alpha_loss: jax.Array, entropy: jax.Array) ->
 
 def td_targets(args: Args, state: State, batch: Batch, noise: jax.Array) -> jax.Array:
     next_actions, log_probs = state.model.sample(batch.next_obs, noise)
-    next_q = q_values(args, state.target_q_params, batch.next_obs, next_actions).min(axis=0)
+    next_q = q_values(state, state.target_q_params, batch.next_obs, next_actions).min(axis=0)
     return batch.rewards + batch.discounts * (next_q - jnp.exp(state.log_alpha) * log_probs)
 
 
 def critic_loss(
-    q_params: Any, args: Args, batch: Batch, targets: jax.Array
+    q_params: Any, state: State, batch: Batch, targets: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """The sum of the critics' losses, and their Q-values of the actions taken."""
-    q = q_values(args, q_params, batch.obs, batch.actions)
+    q = q_values(state, q_params, batch.obs, batch.actions)
     return jnp.mean(batch.weights * jnp.sum((q - targets[None]) ** 2, axis=0)), q
 
 
@@ -203,7 +222,7 @@ def actor_loss(
 ) -> tuple[jax.Array, jax.Array]:
     """The loss, and the policy's entropy."""
     actions, log_probs = state.model.replace(params=params).sample(batch.obs, noise)
-    q = q_values(args, state.q_params, batch.obs, actions).min(axis=0)
+    q = q_values(state, state.q_params, batch.obs, actions).min(axis=0)
     return jnp.mean(jnp.exp(state.log_alpha) * log_probs - q), -log_probs.mean()
 
 
@@ -236,7 +255,7 @@ def update(args: Args, state: State, batch: Batch) -> tuple[State, jax.Array, di
     target_noise, actor_noise = jax.random.normal(key, (2, *batch.actions.shape))
     targets = td_targets(args, state, batch, target_noise)
     loss_and_grads = jax.value_and_grad(critic_loss, has_aux=True)
-    (loss, q), grads = loss_and_grads(state.q_params, args, batch, targets)
+    (loss, q), grads = loss_and_grads(state.q_params, state, batch, targets)
     updates, q_opt_state = make_optimizer(args, args.q_lr).update(grads, state.q_opt_state)
     q_params = optax.apply_updates(state.q_params, updates)
     tau = jnp.where(state.updates % args.target_network_frequency == 0, args.tau, 0)
@@ -310,6 +329,7 @@ def make_replay(args: Args, spec: Spec) -> Replay:
         action_shape=spec.action.shape,
         action_dtype=spec.action.dtype,
         alpha=args.priority_alpha if args.prioritized_replay else 0,
+        hindsight=spec.goal_reward() if args.her else None,
         batch_size=args.batch_size,
         updates_per_call=args.updates_per_call,
         n_step=args.n_step,

@@ -18,7 +18,7 @@ from flax import struct
 from jax.scipy.special import ndtr, ndtri
 
 import frugalrl
-from frugalrl import Count, Envs, Fraction, Positive, Spec, Step, Whole
+from frugalrl import Count, Envs, Fraction, Inputs, Layout, Positive, Spec, Step, Whole
 from replay import Replay, Sequences
 
 
@@ -27,7 +27,7 @@ class Args(frugalrl.OffPolicyArgs):
     """Train SBEED. All steps are agent steps, summed over the environments."""
 
     env_id: str = "Pendulum-v1"
-    """the environment: an envpool or Gymnasium id, or module:id for your own"""
+    """the environment: an envpool or Gymnasium id, or module:Class for your own"""
     total_timesteps: Count = 300_000
     """steps to train for"""
     num_envs: Count = 32
@@ -71,6 +71,18 @@ class Args(frugalrl.OffPolicyArgs):
 
 PRESETS: dict[str, dict[str, Any]] = {}
 MAX_STD = 3.0  # where actions range from -1 to 1
+ILLEGAL_LOGIT = -1e9
+
+
+def encode(inputs: Inputs) -> jax.Array:
+    """Each picture or grid passes through convolutions, and the vectors join them."""
+    features = [inputs.vector]
+    for x in inputs.pictures + inputs.grids:
+        x = nn.relu(frugalrl.Conv(16, (8, 8), strides=4)(x))
+        x = nn.relu(frugalrl.Conv(32, (4, 4), strides=2)(x))
+        x = nn.Dense(64)(x.reshape(*x.shape[:-3], -1))
+        features.append(nn.tanh(nn.LayerNorm()(x)))
+    return jnp.concatenate(features, axis=-1)
 
 
 class MLP(nn.Module):
@@ -78,7 +90,8 @@ class MLP(nn.Module):
     outputs: int
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, inputs: Inputs) -> jax.Array:
+        x = encode(inputs)
         for size in self.sizes:
             x = nn.relu(nn.Dense(size)(x))
         return nn.Dense(self.outputs, kernel_init=nn.initializers.zeros)(x)
@@ -91,7 +104,8 @@ class Categorical(NamedTuple):
         return jnp.sum(nn.log_softmax(self.logits) * self.encode(actions), axis=-1)
 
     def sample(self, uniform: Any) -> jax.Array:
-        return jnp.sum(nn.softmax(self.logits).cumsum(axis=-1)[..., :-1] < uniform, axis=-1)
+        below = nn.softmax(self.logits).cumsum(axis=-1)
+        return jnp.sum(below[..., :-1] <= uniform * below[..., -1:], axis=-1)
 
     def mode(self) -> jax.Array:
         return self.logits.argmax(axis=-1)
@@ -143,20 +157,22 @@ class Model(struct.PyTreeNode):
     """All that acting needs. This is what gets saved."""
 
     network: MLP = struct.field(pytree_node=False)
+    layout: Layout = struct.field(pytree_node=False)  # of an observation
     min_std: float = struct.field(pytree_node=False)
     params: Any
-    obs_moments: Moments
+    obs_moments: Moments  # of its vectors
     bounds: jax.Array | None  # [2, action_size], or None for discrete actions
 
-    def normalized(self, obs: Any) -> jax.Array:
-        moments = self.obs_moments
-        mean, var = (jnp.broadcast_to(x, obs.shape) for x in (moments.mean, moments.var))
-        return jnp.clip((obs - mean) / jnp.sqrt(var + 1e-6), -10, 10)
+    def normalized(self, obs: Any) -> Inputs:
+        inputs, moments = self.layout.inputs(obs), self.obs_moments
+        mean, var = (jnp.broadcast_to(x, inputs.vector.shape) for x in (moments.mean, moments.var))
+        vector = jnp.clip((inputs.vector - mean) / jnp.sqrt(var + 1e-6), -10, 10)
+        return inputs._replace(vector=vector)
 
     def distribution(self, obs: Any) -> Categorical | CutGaussian:
         outputs = jnp.asarray(self.network.apply(self.params, self.normalized(obs)))
         if self.bounds is None:
-            return Categorical(outputs)
+            return Categorical(jnp.where(self.layout.mask(obs), outputs, ILLEGAL_LOGIT))
         peak, spread = jnp.split(outputs, 2, axis=-1)
         std = self.min_std * (MAX_STD / self.min_std) ** nn.sigmoid(spread + 1)  # wide at first
         return CutGaussian(nn.tanh(peak), std)
@@ -169,8 +185,16 @@ class State(struct.PyTreeNode):
     opt_state: optax.OptState
 
 
-def scalars(args: Args, params: Any, x: jax.Array) -> jax.Array:
-    return jnp.asarray(MLP(args.hidden_sizes, 1).apply(params, x))[..., 0]
+def obs_at(batch: Sequences, steps: Any) -> Any:
+    return jax.tree.map(lambda x: x[:, steps], batch.obs)
+
+
+def scalars(args: Args, params: Any, inputs: Inputs) -> jax.Array:
+    return jnp.asarray(MLP(args.hidden_sizes, 1).apply(params, inputs))[..., 0]
+
+
+def with_actions(inputs: Inputs, actions: jax.Array) -> Inputs:
+    return inputs._replace(vector=jnp.concatenate([inputs.vector, actions], axis=1))
 
 
 def values(args: Args, model: Model, params: Any, obs: Any) -> jax.Array:
@@ -187,16 +211,17 @@ def make_optimizer(args: Args, progress: Any) -> optax.GradientTransformation:
 
 def init_state(args: Args, spec: Spec) -> State:
     policy_key, value_key, dual_key = jax.random.split(jax.random.key(args.seed), 3)
-    obs, size = spec.first_obs, spec.obs.shape[0]
+    inputs = spec.layout.inputs(spec.first_obs)
+    size = inputs.vector.shape[1]
     bounds = None if spec.action_bounds is None else jnp.asarray(spec.action_bounds)
     network = MLP(args.hidden_sizes, spec.num_actions if bounds is None else 2 * spec.num_actions)
-    params = network.init(policy_key, obs)
-    value_params = MLP(args.hidden_sizes, 1).init(value_key, obs)
-    dual_inputs = jnp.zeros((1, size + args.n_step * spec.num_actions))
+    params = network.init(policy_key, inputs)
+    value_params = MLP(args.hidden_sizes, 1).init(value_key, inputs)
+    dual_inputs = with_actions(inputs, jnp.zeros((1, args.n_step * spec.num_actions)))
     dual_params = MLP(args.hidden_sizes, 1).init(dual_key, dual_inputs)
     moments = Moments(mean=jnp.zeros(size), var=jnp.ones(size), count=jnp.zeros(()))
     return State(
-        model=Model(network, args.min_std, params, moments, bounds),
+        model=Model(network, spec.layout, args.min_std, params, moments, bounds),
         value_params=value_params,
         dual_params=dual_params,
         opt_state=make_optimizer(args, 0).init((params, value_params, dual_params)),
@@ -206,17 +231,17 @@ def init_state(args: Args, spec: Spec) -> State:
 def sbeed_loss(params: Any, args: Args, model: Model, batch: Sequences) -> tuple[jax.Array, Any]:
     """Its gradient is the objective's for the policy and the value, and the dual loss's for rho."""
     policy_params, value_params, dual_params = params
-    policy = model.replace(params=policy_params).distribution(batch.obs[:, :-1])
+    policy = model.replace(params=policy_params).distribution(obs_at(batch, slice(-1)))
     log_probs = policy.log_prob(batch.actions)  # [batch, k]
     discounts = batch.mask * args.gamma ** jnp.arange(args.n_step)[None]
-    first, last = values(args, model, value_params, batch.obs[:, np.array([0, -1])]).T
+    first, last = values(args, model, value_params, obs_at(batch, np.array([0, -1]))).T
     deltas = jnp.sum(discounts * (batch.rewards - args.entropy_lambda * log_probs), axis=1)
     deltas += jnp.where(batch.terminated, 0, args.gamma ** batch.mask.sum(axis=1) * last)
 
     # The dual learns only what rho adds to the value, so it need not chase the value's changes.
     held = jax.lax.stop_gradient
     taken = (policy.encode(batch.actions) * batch.mask[..., None]).reshape(len(deltas), -1)
-    inputs = jnp.concatenate([model.normalized(batch.obs[:, 0]), taken], axis=1)
+    inputs = with_actions(model.normalized(obs_at(batch, 0)), taken)
     rho = held(first) + scalars(args, dual_params, inputs)
     bellman_error = jnp.mean((deltas - first) ** 2)
     objective = bellman_error - args.eta * jnp.mean((deltas - held(rho)) ** 2)
@@ -325,7 +350,8 @@ def train(args: Args) -> None:
             progress = run.step / args.total_timesteps
             replay.add_steps(actors.collect(state.model))
             for batch in replay.batches(updates_due(args, run.new_steps)):
-                moments = state.model.obs_moments.including(batch.obs[:, 0])
+                vectors = run.spec.layout.inputs(obs_at(batch, 0)).vector
+                moments = state.model.obs_moments.including(vectors)
                 state = state.replace(model=state.model.replace(obs_moments=moments))
                 state, metrics = update(args, state, batch, progress)
                 run.log(metrics)

@@ -17,7 +17,7 @@ import optax
 from flax import struct
 
 import frugalrl
-from frugalrl import Count, Envs, Fraction, NonNegative, Positive, Spec, Step, Whole
+from frugalrl import Count, Envs, Fraction, Inputs, Layout, NonNegative, Positive, Spec, Step, Whole
 from replay import Batch, Replay
 
 
@@ -26,7 +26,7 @@ class Args(frugalrl.OffPolicyArgs):
     """Train TD3. All steps are agent steps, summed over the environments."""
 
     env_id: str = "HalfCheetah-v4"
-    """the environment: an envpool or Gymnasium id, or module:id for your own"""
+    """the environment: an envpool or Gymnasium id, or module:Class for your own"""
     total_timesteps: Count = 1_000_000
     """steps to train for"""
     num_envs: Count = 1
@@ -64,6 +64,8 @@ class Args(frugalrl.OffPolicyArgs):
     """how much the priorities count"""
     priority_beta: Fraction = 0.4
     """exponent of the importance weights at the start; it rises to 1 over the run"""
+    her: bool = False
+    """hindsight replay: four samples in five get a goal that their episode reached later"""
 
     exploration_noise: NonNegative = 0.1
     """deviation of the noise on the actions, which range from -1 to 1"""
@@ -80,12 +82,25 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
+def encode(inputs: Inputs) -> jax.Array:
+    """Each picture or grid passes through convolutions, and the vectors join them."""
+    features = [inputs.vector]
+    for x in inputs.pictures + inputs.grids:
+        x = nn.relu(frugalrl.Conv(16, (8, 8), strides=4)(x))
+        x = nn.relu(frugalrl.Conv(32, (4, 4), strides=2)(x))
+        x = nn.Dense(64)(x.reshape(*x.shape[:-3], -1))
+        features.append(nn.tanh(nn.LayerNorm()(x)))
+    return jnp.concatenate(features, axis=-1)
+
+
 class ActorNetwork(nn.Module):
+    layout: Layout  # of an observation
     sizes: tuple[int, ...]
     action_size: int
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, obs: Any) -> jax.Array:
+        x = encode(self.layout.inputs(obs))
         for size in self.sizes:
             x = nn.relu(nn.Dense(size)(x))
         return nn.tanh(nn.Dense(self.action_size)(x))
@@ -94,15 +109,15 @@ class ActorNetwork(nn.Module):
 class QNetwork(nn.Module):
     """Two critics that share nothing."""
 
+    layout: Layout
     sizes: tuple[int, ...]
     layer_norm: bool
-    count: int = 2
 
     @nn.compact
-    def __call__(self, obs: jax.Array, actions: jax.Array) -> jax.Array:
+    def __call__(self, obs: Any, actions: jax.Array, count: int = 2) -> jax.Array:
         values = []
-        for _ in range(self.count):
-            x = jnp.concatenate([obs, actions], axis=1)
+        for _ in range(count):
+            x = jnp.concatenate([encode(self.layout.inputs(obs)), actions], axis=1)
             for size in self.sizes:
                 x = nn.Dense(size)(x)
                 x = nn.relu(nn.LayerNorm()(x) if self.layer_norm else x)
@@ -124,6 +139,7 @@ class Model(struct.PyTreeNode):
 
 class State(struct.PyTreeNode):
     model: Model
+    q_network: QNetwork = struct.field(pytree_node=False)
     q_params: Any
     target_params: Any
     target_q_params: Any
@@ -134,9 +150,8 @@ class State(struct.PyTreeNode):
     actor_loss: jax.Array  # the latest, as not every update has one
 
 
-def q_values(args: Args, params: Any, obs: Any, actions: Any, count: int = 2) -> jax.Array:
-    network = QNetwork(args.hidden_sizes, args.layer_norm, count)
-    return jnp.asarray(network.apply(params, obs, actions))
+def q_values(state: State, params: Any, obs: Any, actions: Any, count: int = 2) -> jax.Array:
+    return jnp.asarray(state.q_network.apply(params, obs, actions, count))
 
 
 def make_optimizer(args: Args) -> optax.GradientTransformation:
@@ -146,11 +161,13 @@ def make_optimizer(args: Args) -> optax.GradientTransformation:
 def init_state(args: Args, spec: Spec) -> State:
     key, actor_key, q_key = jax.random.split(jax.random.key(args.seed), 3)
     obs, bounds = spec.first_obs, jnp.asarray(spec.action_bounds)
-    network = ActorNetwork(args.hidden_sizes, spec.num_actions)
+    network = ActorNetwork(spec.layout, args.hidden_sizes, spec.num_actions)
     params = network.init(actor_key, obs)
-    q_params = QNetwork(args.hidden_sizes, args.layer_norm).init(q_key, obs, spec.action.zeros(1))
+    q_network = QNetwork(spec.layout, args.hidden_sizes, args.layer_norm)
+    q_params = q_network.init(q_key, obs, spec.action.zeros(1))
     return State(
         model=Model(network, params, bounds),
+        q_network=q_network,
         q_params=q_params,
         target_params=params,
         target_q_params=q_params,
@@ -167,21 +184,21 @@ def td_targets(args: Args, state: State, batch: Batch, noise: jax.Array) -> jax.
     noise = jnp.clip(args.policy_noise * noise, -args.noise_clip, args.noise_clip)
     next_actions = state.model.replace(params=state.target_params).actions(batch.next_obs)
     next_actions = jnp.clip(next_actions + noise, -1, 1)
-    next_values = q_values(args, state.target_q_params, batch.next_obs, next_actions).min(axis=0)
+    next_values = q_values(state, state.target_q_params, batch.next_obs, next_actions).min(axis=0)
     return batch.rewards + batch.discounts * next_values
 
 
 def critic_loss(
-    q_params: Any, args: Args, batch: Batch, targets: jax.Array
+    q_params: Any, state: State, batch: Batch, targets: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """The sum of the critics' losses, and their Q-values of the actions taken."""
-    q = q_values(args, q_params, batch.obs, batch.actions)
+    q = q_values(state, q_params, batch.obs, batch.actions)
     return jnp.mean(batch.weights * jnp.sum((q - targets[None]) ** 2, axis=0)), q
 
 
 def actor_loss(params: Any, args: Args, state: State, batch: Batch) -> jax.Array:
     actions = state.model.replace(params=params).actions(batch.obs)
-    return -q_values(args, state.q_params, batch.obs, actions, count=1).mean()
+    return -q_values(state, state.q_params, batch.obs, actions, count=1).mean()
 
 
 def update_actor_and_targets(args: Args, batch: Batch, state: State) -> State:
@@ -203,7 +220,7 @@ def update(args: Args, state: State, batch: Batch) -> tuple[State, jax.Array, di
     noise = jax.random.normal(jax.random.fold_in(state.key, state.updates), batch.actions.shape)
     targets = td_targets(args, state, batch, noise)
     loss_and_grads = jax.value_and_grad(critic_loss, has_aux=True)
-    (loss, q), grads = loss_and_grads(state.q_params, args, batch, targets)
+    (loss, q), grads = loss_and_grads(state.q_params, state, batch, targets)
     updates, q_opt_state = make_optimizer(args).update(grads, state.q_opt_state)
     q_params = optax.apply_updates(state.q_params, updates)
     state = state.replace(q_params=q_params, q_opt_state=q_opt_state)
@@ -267,6 +284,7 @@ def make_replay(args: Args, spec: Spec) -> Replay:
         action_shape=spec.action.shape,
         action_dtype=spec.action.dtype,
         alpha=args.priority_alpha if args.prioritized_replay else 0,
+        hindsight=spec.goal_reward() if args.her else None,
         batch_size=args.batch_size,
         updates_per_call=args.updates_per_call,
         n_step=args.n_step,

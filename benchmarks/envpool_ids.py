@@ -29,13 +29,13 @@ def play(env_id: str, actions: ActionKind) -> str:
     """Returns the kind of its actions."""
     rng = np.random.default_rng(0)
     with make_envs(
-        env_id, NUM_ENVS, 0, backend="envpool", actions=actions, structured=True, pictures=True
+        env_id, NUM_ENVS, 0, backend="envpool", actions=actions, structured=True
     ) as envs:
         spec = envs.describe()
         for _ in range(STEPS):
             spec.layout.inputs(envs.step(envs.random_actions(rng)).next_obs)
         kind = "choices" if actions == "choices" else "discrete" if spec.choices else "continuous"
-        return kind if spec.layout.mask(envs.obs) is None else f"{kind}, masked"
+        return kind if spec.layout.mask(envs.obs) is True else f"{kind}, masked"
 
 
 def try_id(env_id: str) -> tuple[str, str]:

@@ -47,12 +47,17 @@ def read_rows(run_dir: Path, having: str) -> list[dict[str, Any]]:
     return [row for row in map(json.loads, lines) if having in row]
 
 
+def run_script(name: str, run_dir: Path, flags: str) -> dict[str, Any]:
+    """Returns the run's summary."""
+    if start_script(name, run_dir, flags).wait():
+        sys.exit(f"{name}.py {flags} failed")
+    return read_summary(run_dir)
+
+
 def script_speed(name: str, flags: str) -> float:
     """Steps a second while learning."""
     with tempfile.TemporaryDirectory() as folder:
-        if start_script(name, Path(folder), f"{flags} --eval-interval 0").wait():
-            sys.exit(f"{name}.py {flags} failed")
-        return read_summary(Path(folder))["steps_per_second"]
+        return run_script(name, Path(folder), f"{flags} --eval-interval 0")["steps_per_second"]
 
 
 start_dqn = partial(start_script, "dqn_atari")

@@ -1,5 +1,6 @@
-"""Screens for the benchmarks: `synthetic_envs:Quiz-v0`, and likewise `Static-v0` and `Catch-v0`."""
+"""Environments for the benchmarks, such as `synthetic_envs:Catch-v0` and `synthetic_envs:Slow`."""
 
+import time
 from typing import Any
 
 import gymnasium as gym
@@ -50,6 +51,53 @@ class Catch(gym.Env):
         grid = np.zeros((5, 5, 1), np.uint8)
         grid[self.fallen, self.ball] = grid[4, self.paddle] = 255
         return grid.repeat(4, axis=0).repeat(4, axis=1)
+
+
+class Shapes(gym.Env):
+    """Steer a square to a disc, past three drifting bars. The observation is a dict."""
+
+    observation_space = gym.spaces.Dict(
+        camera=gym.spaces.Box(0, 255, (64, 64, 3), np.uint8),
+        body=gym.spaces.Box(-1, 1, (8,), np.float32),
+    )
+    action_space = gym.spaces.Discrete(4)
+    MOVES = np.array([(0, 2), (2, 0), (0, -2), (-2, 0)])
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[dict, dict]:
+        super().reset(seed=seed)
+        self.places = self.np_random.integers(0, 56, (5, 2))  # the square, the disc and the bars
+        self.colours = self.np_random.integers(60, 256, (5, 3))
+        self.steps = 0
+        return self._draw(), {}
+
+    def step(self, action: int) -> tuple[dict, float, bool, bool, dict]:
+        self.places[0] += self.MOVES[action]
+        self.places[2:] += self.np_random.integers(-1, 2, (3, 2))
+        self.places = self.places.clip(0, 56)
+        self.steps += 1
+        has_arrived = bool(np.abs(self.places[0] - self.places[1]).max() < 6)
+        return self._draw(), float(has_arrived), has_arrived, self.steps == 100, {}
+
+    def _draw(self) -> dict[str, np.ndarray]:
+        camera = np.full((64, 64, 3), (20, 30, 50), np.uint8)
+        rows, columns = np.mgrid[-3.5:4, -3.5:4]
+        square, disc, bar = np.ones((8, 8), bool), rows**2 + columns**2 < 16, abs(rows) < 2
+        for (top, left), shape, colour in zip(
+            self.places, [square, disc, bar, bar, bar], self.colours, strict=True
+        ):
+            camera[top : top + 8, left : left + 8][shape] = colour
+        return {"camera": camera, "body": self.np_random.uniform(-1, 1, 8).astype(np.float32)}
+
+
+class Slow(gym.Wrapper):
+    """CartPole, as if a simulator took 5 ms over each step."""
+
+    def __init__(self) -> None:
+        super().__init__(gym.make("CartPole-v1"))
+
+    def step(self, action: Any) -> Any:
+        time.sleep(0.005)
+        return self.env.step(action)
 
 
 gym.register("Catch-v0", f"{__name__}:Catch")

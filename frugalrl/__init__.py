@@ -11,8 +11,9 @@ from frugalrl.compute import xla_flags
 if TYPE_CHECKING:
     from frugalrl.cli.main import main
     from frugalrl.compat import Run, call_once, evaluate_saved
+    from frugalrl.compute.convolution import Conv
     from frugalrl.compute.updates import jit_update
-    from frugalrl.envs import ArraySpec, Envs, Spec, Step, make_envs
+    from frugalrl.envs import ArraySpec, Envs, Inputs, Layout, Spec, Step, make_envs
     from frugalrl.errors import UsageError
     from frugalrl.flags import (
         ActorArgs,
@@ -37,8 +38,9 @@ if TYPE_CHECKING:
 _NAMES = {
     "cli.main": "main",
     "compat": "Run call_once evaluate_saved",
+    "compute.convolution": "Conv",
     "compute.updates": "jit_update",
-    "envs": "ArraySpec Envs Spec Step make_envs",
+    "envs": "ArraySpec Envs Inputs Layout Spec Step make_envs",
     "errors": "UsageError",
     "flags": (
         "ActorArgs AlgorithmArgs OffPolicyArgs RunArgs Formerly Range "

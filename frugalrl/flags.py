@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Annotated, Any, TypeVar, get_args, get_type_hints
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_type_hints
 
 from frugalrl.errors import UsageError
 
@@ -38,7 +38,7 @@ class RunArgs:
     """The flags of every run. It is frozen, so that it can be a static argument of `jax.jit`."""
 
     env_id: str
-    """the environment: an Atari id, a Gymnasium id, or module:id for your own"""
+    """the environment: an Atari id, a Gymnasium id, or module:Class for your own"""
     total_timesteps: Count
     """agent steps to train for, summed over all environments"""
     seed: Annotated[int, Range(0, 2**31 - 1, "from 0 to 2147483647")] = 1
@@ -127,6 +127,22 @@ class AlgorithmArgs(RunArgs):
 
     num_envs: Count = 1
     """environments that step together"""
+    env_kwargs: tuple[str, ...] = ()
+    """arguments of the environment, as KEY=VALUE; numbers, booleans and lists are read as such"""
+    env_wrappers: tuple[str, ...] = ()
+    """Gymnasium wrappers, as module:Name, innermost first"""
+    env_backend: Literal["auto", "envpool", "gymnasium"] = "auto"
+    """who runs an id that both have"""
+    env_processes: Annotated[int, Range(0, 256, "from 0 to 256")] = 0
+    """step Gymnasium environments in this many processes; it does not change what is learned"""
+    log_info: tuple[str, ...] = ()
+    """keys of `info` to log at each episode's end"""
+    structured_obs: Annotated[bool, Formerly(False)] = True
+    """keep dicts, tuples, grids and masks as they are; else all but a lone picture is a vector"""
+    channels: Literal["auto", "first", "last"] = "auto"
+    """where the environment's pictures and grids have their channels"""
+    grids: tuple[str, ...] | None = None
+    """the arrays of the observation whose whole numbers name things; by default a guess"""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -160,6 +176,8 @@ def learning_settings(args: RunArgs) -> dict[str, Any]:
     """The flags that change what is learned."""
     shared = dataclasses.fields(ActorArgs if isinstance(args, ActorArgs) else RunArgs)
     bookkeeping = {field.name for field in shared} - _LEARNING
+    if isinstance(args, AlgorithmArgs):
+        bookkeeping |= {"env_processes", "log_info"}
     return {name: value for name, value in vars(args).items() if name not in bookkeeping}
 
 

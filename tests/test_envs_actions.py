@@ -84,7 +84,7 @@ def test_a_mask_from_any_source_is_part_of_the_observation(source):
             np.testing.assert_array_equal(layout.mask(step.obs)[0], legal(time), strict=True)
             np.testing.assert_array_equal(step.next_obs["action_mask"][0], legal(time + 1))
             assert legal(time)[step.actions].all()
-        assert [vector.shape for vector in layout.inputs(envs.obs).vectors] == [(2, 3)]
+        assert layout.inputs(envs.obs).vector.shape == (2, 3)
 
 
 def test_masked_takes_no_illegal_action_also_after_a_restart():

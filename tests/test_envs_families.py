@@ -101,7 +101,7 @@ def test_arguments_go_to_envpool_and_differences_are_said():
 
 def test_minigrid_is_a_grid_and_its_mission_is_left_out():
     with make_envs("MiniGrid-DoorKey-5x5-v0", 2, 0, structured=True, backend="envpool") as envs:
-        pictures, (direction,), (grid,) = envs.describe().layout.inputs(envs.obs)
+        pictures, (grid,), direction = envs.describe().layout.inputs(envs.obs)
     assert not pictures and direction.shape == (2, 4) and (grid.sum(axis=-1) == 3).all()
     assert "mission is text, and is left out" in envs.protocol
 
@@ -128,7 +128,7 @@ def test_the_time_limit_holds_where_envpool_ignores_it(env_id):
 def test_our_goal_rewards_are_envpools(task, reward):
     rewards = []
     with make_envs(task.format(reward), 4, 0, actions="continuous", structured=True) as envs:
-        assert envs.has_goals
+        compute_reward = envs.describe().goal_reward()
         for _ in range(50):
             actions = envs.random_actions(np.random.default_rng(len(rewards)))
             if task.startswith(("FetchReach", "PointMaze")):  # so that some goals are reached
@@ -136,7 +136,7 @@ def test_our_goal_rewards_are_envpools(task, reward):
                 actions[:, : way.shape[1]] = 5 * way
             step = envs.step(actions)
             goals = step.next_obs["achieved_goal"], step.next_obs["desired_goal"]
-            np.testing.assert_allclose(envs.compute_reward(*goals, None), step.rewards, atol=1e-6)
+            np.testing.assert_allclose(compute_reward(*goals), step.rewards, atol=1e-6)
             rewards += step.rewards.tolist()
     if task.startswith(("FetchReach", "PointMaze")):
         assert len(set(rewards)) > 1

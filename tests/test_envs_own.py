@@ -255,14 +255,18 @@ def test_environments_that_are_refused_are_closed():
 def test_the_environments_own_reward_is_computed_on_batches(count, processes):
     keywords = dict(actions="continuous", structured=True, processes=processes)
     with make_envs("user_envs:Reach", count, 0, **keywords) as envs:
-        assert envs.has_goals
+        compute_reward = envs.describe().goal_reward()
         for step in play(envs, 3):
             goals = step.next_obs["achieved_goal"], step.next_obs["desired_goal"]
-            assert np.array_equal(envs.compute_reward(*goals, envs.info), step.rewards)
+            assert np.array_equal(compute_reward(*goals), step.rewards)
 
 
-@pytest.mark.parametrize("env_id", ["user_envs:Sign", "CartPole-v1"])
-def test_no_compute_reward_is_said(env_id):
-    with make_envs(env_id, 1, 0) as envs, pytest.raises(UsageError, match=r"no .*compute_reward"):
-        assert not envs.has_goals
-        envs.compute_reward(envs.obs, envs.obs, None)
+def test_what_hindsight_lacks_is_said():
+    def refused(envs, cause):
+        with envs, pytest.raises(UsageError, match=cause):
+            envs.describe().goal_reward()
+
+    goals = dict(achieved_goal=VECTOR, desired_goal=VECTOR)
+    refused(make(structured=True), "achieved_goal and desired_goal")
+    refused(make(spaces.Dict(goals), structured=True), "no method compute_reward")
+    refused(make(spaces.Dict(goals | {"desired_goal": TWO}), structured=True), "one shape")

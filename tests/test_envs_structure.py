@@ -33,10 +33,10 @@ def test_dicts_and_tuples_keep_their_structure():
     with make(NESTED, obs=lambda _: value | {"order": "go"}, structured=True) as envs:
         obs, spec = play(envs, 4)[-1].next_obs, envs.describe()
     assert np.array_equal(obs["camera"][0], value["camera"]) and obs["camera"].dtype == np.uint8
-    pictures, vectors, grids = spec.layout.inputs(obs)
-    assert shapes(pictures) == [(12, 16, 3)] and not grids and spec.layout.mask(obs) is None
+    pictures, grids, vector = spec.layout.inputs(obs)
+    assert shapes(pictures) == [(12, 16, 3)] and not grids and spec.layout.mask(obs) is True
     expected = [[0, 0, 1], [1, 0, 0, 0, 1], [0.5] * 3, [0.25], [1, 0]]
-    assert [vector[0].tolist() for vector in vectors] == expected
+    assert vector[0].tolist() == np.concatenate(expected).tolist()
     assert list(obs["body"]) == ["0", "1", "2"] and obs["body"]["0"].dtype == np.float32
     assert jax.tree.map(lambda leaf: leaf.shape, spec.obs) == shapes(obs)
     assert envs.protocol.count("order is text, and is left out") == 1
@@ -95,7 +95,7 @@ def test_without_structure_pictures_are_read_as_stored_models_expect(shape, stac
     with make(spaces.Box(0, 3, shape, np.uint8), frame_stack=stack) as envs:
         obs = play(envs, 2)[-1].next_obs
         (picture,) = envs.describe().layout.inputs(obs).pictures
-    np.testing.assert_array_equal(picture, channels_last(obs), strict=True)
+    np.testing.assert_allclose(255 * picture, channels_last(obs), atol=1e-4)
 
 
 def test_atari_is_the_same_with_structure():
@@ -117,10 +117,9 @@ def test_each_picture_is_resized_and_stacked_and_a_reset_fills_its_stack():
     assert [leaf.stacked for leaf in spec.obs.values()] == [True, True, False]
     stacks = [step.next_obs["b"][0, :, 0, 0, 0].tolist() for step in steps]
     assert stacks == [[0, 0, 1], [0, 1, 2], [1, 2, 3], [2, 3, 4], [0, 0, 1]]
-    assert (
-        spec.layout.inputs(steps[2].next_obs).pictures[0][0, 0, 0].tolist()
-        == [1] * 3 + [2] * 3 + [3] * 3
-    )
+    assert (255 * spec.layout.inputs(steps[2].next_obs).pictures[0][0, 0, 0]).round().tolist() == [
+        1
+    ] * 3 + [2] * 3 + [3] * 3
 
 
 def test_grids_are_one_hot_unless_they_are_already():
@@ -144,14 +143,13 @@ def test_a_guessed_grid_loses_nothing_stays_one_in_remakes_and_can_be_overruled(
         assert envs.remake(1, 0).describe().layout == layout
 
 
-def test_for_continuous_scripts_leaves_are_vectors_unless_pictures_are_allowed():
+def test_for_continuous_scripts_pictures_need_structure():
     space = spaces.Dict(depth=spaces.Box(0, 1, (8, 8), np.float64), gear=spaces.Discrete(3))
-    with make(space, VECTOR, actions="continuous", structured=True) as envs:
-        assert shapes(envs.obs) == {"depth": (64,), "gear": (3,)}
-        assert envs.obs["depth"].dtype == np.float32
+    with make(space, VECTOR, actions="continuous") as envs:
+        assert shapes(envs.obs) == (67,) and envs.obs.dtype == np.float32
     with pytest.raises(UsageError, match="not pictures"):
-        make(NESTED, VECTOR, actions="continuous", structured=True)
-    with make(NESTED, VECTOR, actions="continuous", structured=True, pictures=True) as envs:
+        make(COLOUR, VECTOR, actions="continuous")
+    with make(NESTED, VECTOR, actions="continuous", structured=True) as envs:
         assert envs.describe().obs["camera"].kind == "picture"
 
 

@@ -111,7 +111,8 @@ def test_anything_else_is_refused_by_name(make):
 
 def test_a_late_function_a_cycle_and_a_bare_array_are_refused():
     store = ObjectStore("actor", actor := SimpleNamespace(late=None))
-    for actor.late in (jnp.tanh, actor):
+    for value in (jnp.tanh, actor):
+        actor.late = value
         with pytest.raises(UsageError, match=r"actor\.late cannot be saved"):
             store.save(Path("actor.npz"))
     with pytest.raises(UsageError, match="counts is a ndarray, which cannot be loaded in place"):

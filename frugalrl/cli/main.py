@@ -63,4 +63,5 @@ def plan_only(algorithm: Algorithm, args: Any) -> None:
 def evaluate_only(algorithm: Algorithm, args: Any) -> None:
     with build_envs(algorithm.make_envs, args, 1, args.seed) as envs:
         untrained = jitted_init(algorithm.init_state, args, envs.describe())().model
-        evaluation.evaluate_saved(args, envs, partial(algorithm.policy, args), untrained)
+    # With that one closed, as some simulators can be open only once.
+    evaluation.evaluate_saved(args, envs, partial(algorithm.policy, args), untrained)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from frugalrl.compute.convolution import has_slow_convolution
 from frugalrl.flags import OffPolicyArgs
 from frugalrl.logs.timing import timed
 
@@ -97,8 +98,7 @@ def _repeat(function: Callable[..., Any], args: Any, state: Any, batch: Any, *re
 
     batches = jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), batch)
     program = once.trace(state, jax.tree.map(itemgetter(0), batches)).jaxpr
-    # On a CPU the gradients of convolutions are ten times slower inside a scan.
-    if jax.default_backend() == "cpu" and "conv_general_dilated" in str(program):
+    if jax.default_backend() == "cpu" and has_slow_convolution(program):  # slow inside a scan
         each = []
         for number in range(count):
             state, results = once(state, jax.tree.map(itemgetter(number), batches))

@@ -16,12 +16,12 @@ from frugalrl.envs.actions import Discrete, offer
 from frugalrl.envs.observations import Observer
 from frugalrl.envs.parts import Parts
 from frugalrl.envs.request import Outcome, RawObs, Request
-from frugalrl.envs.spec import ArraySpec, Path, Spec, leaves_of, tree_of
+from frugalrl.envs.spec import ArraySpec, Layout, Path, Spec, leaves_of, tree_of
 from frugalrl.envs.steps import Episode, Step, Tally
 from frugalrl.errors import UsageError
 from frugalrl.logs.timing import timed
 
-GoalReward = Callable[[Any, Any, Any], Any]  # achieved goals, desired goals, info
+GoalReward = Callable[[Any, Any], Any]  # from achieved goals and desired goals
 
 
 class Envs(ABC):
@@ -57,7 +57,6 @@ class Envs(ABC):
         self._scores = np.zeros(self.num_envs)
         self._lengths = np.zeros(self.num_envs, int)
         self._best_successes = np.full(self.num_envs, np.nan)  # of `info["success"]` in each game
-        self._goal_reward: GoalReward | None = None
 
         mask_size = None if first.masks is None else first.masks[0].size
         self._actions = offer(action_space, request, mask_size)
@@ -105,8 +104,8 @@ class Envs(ABC):
         return [self._info_of(env) for env in range(self.num_envs)]
 
     @property
-    def has_goals(self) -> bool:
-        return isinstance(self.obs, dict) and {"achieved_goal", "desired_goal"} <= self.obs.keys()
+    def layout(self) -> Layout:
+        return Layout(tuple(self._leaves.items()))
 
     @property
     def ram(self) -> np.ndarray:
@@ -128,12 +127,12 @@ class Envs(ABC):
         )
         first_obs = tree_of((path, batch[:1]) for path, batch in leaves_of(self.obs))
         shape = self.action_space.shape or ()
+        spec = functools.partial(Spec, obs, first_obs, goal_reward=self._checked_goal_reward)
         if self.choices:
-            action = ArraySpec(shape, np.int32)
-            return Spec(obs, first_obs, action, self.num_actions, None, self.choices)
+            return spec(ArraySpec(shape, np.int32), self.num_actions, None, self.choices)
         if not isinstance(self.action_space, gym.spaces.Box):
             raise UsageError(f"to describe {self.action_space}, give make_envs a kind of `actions`")
-        return Spec(obs, first_obs, ArraySpec(shape), math.prod(shape), self.action_bounds)
+        return spec(ArraySpec(shape), math.prod(shape), self.action_bounds)
 
     def map_obs(self, function: Callable[[Any], Any]) -> Self:
         """From here on observations pass through this function, a batch at a time.
@@ -152,6 +151,14 @@ class Envs(ABC):
     def random_actions(self, rng: np.random.Generator) -> np.ndarray:
         """A legal action for each environment, ready for `step`."""
         return self._actions.sample(rng, self.num_envs, self._mask)
+
+    def allows(self, actions: ArrayLike) -> bool:
+        """Whether the mask of `obs`, if there is one, has all these actions as legal."""
+        if self._mask is None:
+            return True
+        firsts = np.cumsum([0, *self.choices[:-1]])
+        columns = np.reshape(np.asarray(actions), (self.num_envs, -1)) + firsts
+        return bool(np.take_along_axis(self._mask, columns, axis=1).all())
 
     def step(self, actions: ArrayLike) -> Step:
         """Discrete actions count from 0, whatever the space starts at."""
@@ -177,17 +184,6 @@ class Envs(ABC):
                 truncated=outcome.truncated,
                 episodes=self._keep_score(outcome),
             )
-
-    def compute_reward(self, achieved_goal: Any, desired_goal: Any, info: Any = None) -> np.ndarray:
-        """The environment's rewards for a batch of goals, as float32 [batch].
-
-        `info` is a dict for each row, or one for all.
-        """
-        with self._blame:
-            self._goal_reward = self._goal_reward or self._find_goal_reward()
-            rewards = np.asarray(self._goal_reward(achieved_goal, desired_goal, info), np.float64)
-        faults.check_floats(self._request.env_id, "a reward from compute_reward", rewards)
-        return rewards.astype(np.float32)
 
     def snapshot(self) -> Any:
         """What `restart` can use to go on from here, as JSON values. It works after a fault too."""
@@ -231,6 +227,30 @@ class Envs(ABC):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _checked_goal_reward(self) -> Callable[[Any, Any], np.ndarray]:
+        env_id, obs = self._request.env_id, self.obs
+        if not (isinstance(obs, dict) and {"achieved_goal", "desired_goal"} <= obs.keys()):
+            raise UsageError(
+                "hindsight (--her) needs observations with the keys achieved_goal and "
+                f"desired_goal, which those of {env_id} lack"
+            )
+        achieved, desired = (
+            [(path, batch.shape[1:]) for path, batch in leaves_of(obs[key])]
+            for key in ("achieved_goal", "desired_goal")
+        )
+        if achieved != desired:
+            raise UsageError(f"hindsight (--her) needs the two goals of {env_id} to have one shape")
+        with self._blame:
+            own = self._find_goal_reward()
+
+        def compute_reward(achieved_goal: Any, desired_goal: Any) -> np.ndarray:
+            with self._blame:
+                rewards = np.asarray(own(achieved_goal, desired_goal), np.float64)
+            faults.check_floats(env_id, "a reward from compute_reward", rewards)
+            return rewards.astype(np.float32)
+
+        return compute_reward
 
     def _begin(self, first: RawObs, new_games: np.ndarray | bool = True) -> None:
         self.obs, self._mask = self._observe(first, np.zeros(self.num_envs, bool), new_games)

@@ -17,6 +17,10 @@ def mark(error: ErrorT) -> ErrorT:
     return error
 
 
+def is_marked(error: BaseException) -> bool:
+    return vars(error).get("is_environments_fault", False)
+
+
 def fault(env_id: str, deed: str, kind: type[Exception] = ValueError) -> Exception:
     message = f"the environment {env_id} {deed}"
     return mark(explain(kind(message), message))

@@ -20,7 +20,7 @@ def of_envpool(task: str, config: Mapping[str, Any]) -> Callable[..., np.ndarray
         )
     is_sparse = config["reward_type"] == "sparse"
 
-    def reward(achieved_goal: Any, desired_goal: Any, info: Any) -> np.ndarray:
+    def reward(achieved_goal: Any, desired_goal: Any) -> np.ndarray:
         distance = np.linalg.norm(np.asarray(achieved_goal, float) - desired_goal, axis=-1)
         if task.startswith("PointMaze"):
             return distance <= _MAZE_GOAL_RADIUS if is_sparse else np.exp(-distance)
@@ -36,8 +36,8 @@ class OwnReward:
         self._function = function
         self._takes_batches: bool | None = None
 
-    def __call__(self, achieved_goal: Any, desired_goal: Any, info: Any) -> np.ndarray:
-        arguments = achieved_goal, desired_goal, {} if info is None else info
+    def __call__(self, achieved_goal: Any, desired_goal: Any) -> np.ndarray:
+        arguments: tuple[Any, ...] = achieved_goal, desired_goal, {}  # the replay keeps no info
         count = len(next(leaves_of(achieved_goal))[1])
         takes_batches = self._takes_batches
         if takes_batches is None:
@@ -62,5 +62,5 @@ class OwnReward:
         rewards = []
         for row in range(count):
             pair = [tree_of((path, x[row]) for path, x in leaves_of(goal)) for goal in goals]
-            rewards.append(self._function(*pair, info if isinstance(info, Mapping) else info[row]))
+            rewards.append(self._function(*pair, info))
         return np.reshape(rewards, count)

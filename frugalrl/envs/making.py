@@ -37,7 +37,6 @@ def make_envs(
     processes: int = 0,
     log_info: Sequence[str] = (),
     structured: bool = False,
-    pictures: bool = False,
     channels: Channels = "auto",
     grids: Sequence[str] | None = None,
 ) -> Envs:
@@ -47,7 +46,7 @@ def make_envs(
 
     actions: the kind that the caller needs. "discrete" is one integer, for a combination if there
         are several choices, and "choices" is an integer for each. With "continuous" or "either",
-        continuous actions are flat vectors, and so are observations unless `pictures` is set.
+        continuous actions are flat vectors, and so are observations unless `structured` is set.
     episodic_life, sticky_actions: for Atari only. The second replaces the id's own chance.
     frame_size, frame_stack: for each picture. The size is a height and a width, or one number for
         both. Without them Atari has four 84x84 frames, and others have their own observations.
@@ -85,7 +84,6 @@ def make_envs(
         processes=processes,
         log_info=tuple(log_info),
         structured=structured,
-        pictures=pictures,
         channels=channels,
         grids=None if grids is None else tuple(grids),
     )
@@ -117,7 +115,6 @@ def make_envs(
         processes=processes,
         log_info=log_info,
         structured=structured,
-        pictures=pictures,
         channels=channels,
         grids=envs.grids,  # a guess from other first observations might differ
     )

@@ -171,11 +171,11 @@ class Observer:
     def _flatten(self) -> None:
         for leaf in self._leaves:
             spec = leaf.spec
-            if leaf.conversion or (self._request.pictures and spec.kind != "vector"):
+            if leaf.conversion or (self._request.structured and spec.kind != "vector"):
                 continue
             if spec.kind == "picture" and spec.dtype == np.uint8:
                 raise self._request.misfit("vectors as observations, not pictures")
-            leaf.make_vector(spec.one_hot if spec.kind == "grid" else lambda x: x)
+            leaf.make_vector(lambda x: x)
 
     def _joined(self, arrays: list[np.ndarray]) -> np.ndarray:
         """What Gymnasium's `flatten` gives, a batch at a time."""

@@ -27,7 +27,6 @@ class Request:
     processes: int
     log_info: tuple[str, ...]
     structured: bool
-    pictures: bool
     channels: Channels
     grids: tuple[str, ...] | None
 

@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -51,43 +51,65 @@ class ArraySpec:
         return hot.reshape(*cells.shape[:-1], cells.shape[-1] * (top + 1))
 
     def flat(self, batch: Any) -> Any:
-        """As float32 [batch, size]."""
+        """As [batch, size]."""
         leading = batch.shape[: batch.ndim - len(self.shape)]
-        return batch.reshape(*leading, math.prod(self.shape)).astype(np.float32)
+        return batch.reshape(*leading, math.prod(self.shape))
 
 
 class Inputs(NamedTuple):
-    """The leaves of a batch of observations, each list in the order of their names."""
+    """A batch of observations as float32, with uint8 scaled to end at 1. Names set the order."""
 
-    pictures: list[Any]  # [batch, height, width, channels], in their own dtype
-    vectors: list[Any]  # float32 [batch, size]
-    grids: list[Any]  # float32 [batch, height, width, channels], one-hot and ready for use
+    pictures: list[Any]  # each [batch, height, width, channels]
+    grids: list[Any]  # likewise, with a channel for each whole number that a cell may hold
+    vector: Any  # all the others joined, [batch, size]; the size may be 0
 
 
 @dataclass(frozen=True)
 class Layout:
-    """What each leaf of an observation is. Hashable, so that a Flax module can hold it."""
+    """What each array of an observation is. Hashable, so that a Flax module can hold it."""
 
     leaves: tuple[tuple[Path, ArraySpec], ...]
 
     def inputs(self, obs: Any) -> Inputs:
         """For NumPy and JAX arrays, under `jit` too. The batch may have several axes."""
-        inputs = Inputs(pictures=[], vectors=[], grids=[])
+        pictures, grids, vectors = [], [], []
         for path, leaf in self.leaves:
             batch = leaf_at(obs, path)
             if leaf.kind == "picture":
-                inputs.pictures.append(leaf.channels_last(batch))
+                pictures.append(leaf.channels_last(_to_float(batch)))
             elif leaf.kind == "grid":
-                inputs.grids.append(leaf.one_hot(batch))
+                grids.append(leaf.one_hot(batch))
             elif leaf.kind == "vector":
-                inputs.vectors.append(leaf.flat(batch))
-        return inputs
+                vectors.append(leaf.flat(_to_float(batch)))
+        if not vectors:
+            vectors.append(np.zeros((*(pictures + grids)[0].shape[:-3], 0), np.float32))
+        library = next((x.__array_namespace__() for x in vectors if type(x) is not np.ndarray), np)
+        return Inputs(pictures, grids, library.concatenate(vectors, axis=-1))
 
     def mask(self, obs: Any) -> Any:
-        """Which actions are legal, as booleans [batch, num_actions]. None if all always are."""
+        """Which actions are legal, as booleans [batch, num_actions]; or True if all always are."""
         for path, leaf in self.leaves:
             if leaf.kind == "mask":
                 return leaf_at(obs, path)
+        return True
+
+    def map_pictures(self, function: Callable[..., Any], obs: Any, *others: Any) -> Any:
+        """`obs` with `function(picture, ...)` for each picture. `others` have the keys of `obs`."""
+
+        def mapped(path: Path, leaf: ArraySpec) -> Any:
+            arrays = [leaf_at(tree, path) for tree in (obs, *others)]
+            return function(*arrays) if leaf.kind == "picture" else arrays[0]
+
+        return tree_of((path, mapped(path, leaf)) for path, leaf in self.leaves)
+
+    def newest_frames(self, obs: Any) -> Any:
+        """Of the first uint8 picture or grid, as [batch, height, width, channels]; else None."""
+        for path, leaf in self.leaves:
+            if leaf.kind in ("picture", "grid") and leaf.dtype == np.uint8:
+                batch = leaf_at(obs, path)
+                if leaf.stacked:
+                    return batch[:, -1].reshape(len(batch), *leaf.shape[1:3], -1)
+                return leaf.channels_last(batch)
         return None
 
 
@@ -101,6 +123,8 @@ class Spec:
     num_actions: int  # discrete actions, summed over the choices; or a continuous one's size
     action_bounds: np.ndarray | None  # [2, num_actions], lowest and highest; None if discrete
     choices: tuple[int, ...] = ()  # the options of each discrete choice; none if continuous
+    # Gives `compute_reward(achieved_goal, desired_goal)` for batches, or says why there is none.
+    goal_reward: Callable[[], Callable[[Any, Any], np.ndarray]] = field(kw_only=True)
 
     @functools.cached_property
     def layout(self) -> Layout:
@@ -136,3 +160,8 @@ def leaf_at(tree: Any, keys: Iterable[Any]) -> Any:
 
 def leaf_name(path: Path) -> str:
     return ".".join(path) or "observation"
+
+
+def _to_float(batch: Any) -> Any:
+    floats = batch.astype(np.float32)
+    return floats * np.float32(1 / 255) if batch.dtype == np.uint8 else floats

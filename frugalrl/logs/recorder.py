@@ -35,7 +35,10 @@ class Recorder:
     def add_episodes(self, episodes: Sequence[Any]) -> None:
         for episode in episodes:
             score, length = episode.score, episode.length
-            self.write({"charts/episodic_return": score, "charts/episodic_length": length})
+            row = {"charts/episodic_return": score, "charts/episodic_length": length}
+            for key, number in getattr(episode, "numbers", {}).items():  # a script may make its own
+                row["charts/success" if key == "success" else f"info/{key}"] = number
+            self.write(row)
             self._scores.append(score)
             self._progress.recent_returns.append(score)
             del self._progress.recent_returns[:-RECENT_RETURNS]

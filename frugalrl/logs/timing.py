@@ -37,6 +37,11 @@ _REMEDIES = {
     "evaluation": [("eval_episodes", "a smaller {}, or a larger --eval-interval")],
     "saving": [("checkpoint_seconds", "a larger {}, or a --run-dir on a faster disk")],
 }
+# The environments of one process take turns, so more of them gain nothing by themselves.
+_GYMNASIUM_REMEDIES = [
+    ("env_processes", "a larger {}, with --num-envs at least as large, steps them side by side"),
+    ("num_actors", "a larger {} steps environments side by side"),
+]
 
 
 class Clock:
@@ -121,9 +126,10 @@ def table(seconds: Mapping[str, float]) -> Table:
     return result
 
 
-def advice(seconds: Mapping[str, float], args: RunArgs) -> str:
+def advice(seconds: Mapping[str, float], args: RunArgs, backend: str) -> str:
     phase = max(_REMEDIES, key=lambda name: seconds.get(name, 0))
-    for name, remedy in _REMEDIES[phase]:
+    is_serial = phase == "environments" and backend == "gymnasium"
+    for name, remedy in _GYMNASIUM_REMEDIES if is_serial else _REMEDIES[phase]:
         if getattr(args, name, False) is not False:
             return f"To go faster, cut the time in {phase}: {remedy.format(flag(name))}."
     return f"To go faster, cut the time in {phase}."

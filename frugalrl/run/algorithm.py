@@ -46,9 +46,20 @@ def build_envs(
     make_envs: MakeEnvs, args: AlgorithmArgs, num_envs: int, seed: Any, **options: Any
 ) -> Envs:
     """The script's environments. Their `remake` goes through the script too."""
-    options = {"max_episode_steps": args.max_episode_steps} | options
-    envs = make_envs(args, num_envs=num_envs, seed=seed, **options)
-    envs.remake = functools.partial(build_envs, make_envs, args)
+    from_flags = {
+        "max_episode_steps": args.max_episode_steps,
+        "env_kwargs": args.env_kwargs,
+        "env_wrappers": args.env_wrappers,
+        "backend": args.env_backend,
+        "processes": args.env_processes,
+        "log_info": args.log_info,
+        "structured": args.structured_obs,
+        "channels": args.channels,
+        "grids": args.grids,
+    }
+    envs = make_envs(args, num_envs=num_envs, seed=seed, **from_flags | options)
+    # A guess from other first observations might differ.
+    envs.remake = functools.partial(build_envs, make_envs, args, grids=envs.grids)
     return envs
 
 

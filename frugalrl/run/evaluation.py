@@ -74,7 +74,16 @@ def evaluate_saved(args: RunArgs, envs: Envs, policy: Policy, untrained_model: A
     returns = [episode.score for episode in episodes]
     lengths = [episode.length for episode in episodes]
     mean, std = np.mean(returns), np.std(returns)
-    print(json.dumps({"mean": mean, "std": std, "returns": returns, "lengths": lengths}))
+    result = {"mean": mean, "std": std, "returns": returns, "lengths": lengths}
+    if (success := success_rate(episodes)) is not None:
+        result["success"] = success
+    print(json.dumps(result))
+
+
+def success_rate(episodes: list[Episode]) -> float | None:
+    """Some environments write `success` only when there is one, so silence counts as failure."""
+    successes = [episode.numbers["success"] for episode in episodes if "success" in episode.numbers]
+    return sum(successes) / len(episodes) if successes else None
 
 
 def check_rendering(envs: Envs) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from frugalrl import errors
-from frugalrl.envs import Envs, Episode
+from frugalrl.envs import Envs, Episode, faults
 from frugalrl.flags import RunArgs
 from frugalrl.logs import timing
 from frugalrl.logs.recorder import Recorder
@@ -18,6 +18,10 @@ from frugalrl.storage import folder, trees
 from frugalrl.storage.progress import Progress
 
 MIN_AUTOMATIC_EVAL_INTERVAL = 100_000
+_SECOND_ENVIRONMENT = (
+    "That was in an evaluation, which opens environments beside those of training. "
+    "If only one can be open, add --eval-episodes 0."
+)
 
 
 class Evaluator:
@@ -74,8 +78,12 @@ class Evaluator:
         score = float(np.mean([episode.score for episode in episodes]))
         lengths = [episode.length for episode in episodes]
         row = {"eval/episodic_return": score, "eval/episodic_length": float(np.mean(lengths))}
+        line = f"Evaluation at step {progress.step:,}: {score:.1f}"
+        if (success := evaluation.success_rate(episodes)) is not None:
+            row["eval/success"] = success
+            line += f", with {success:.0%} success"
         self._recorder.write(row)
-        say(f"Evaluation at step {progress.step:,}: {score:.1f}")
+        say(line)
         # Every environment is stepped until the longest game ends.
         progress.evaluation_steps = len(lengths) * max(lengths)
         if progress.best_score is None or score >= progress.best_score:
@@ -88,9 +96,14 @@ class Evaluator:
         film = self._run_dir / "videos" / f"step-{step}.mp4" if args.capture_video else None
         seed = (args.seed, evaluation.DURING_TRAINING, step)
         with timing.timed("evaluation"), timing.on_clock(None):
-            episodes = evaluation.play(
-                self._envs, policy, self.model, count, seed, film, self._is_told_to_stop
-            )
+            try:
+                episodes = evaluation.play(
+                    self._envs, policy, self.model, count, seed, film, self._is_told_to_stop
+                )
+            except Exception as error:
+                if faults.is_marked(error):
+                    error.add_note(_SECOND_ENVIRONMENT)
+                raise
             if film and episodes:
                 self._recorder.tracker.log_video(step, film)
         self.was_cut_short = not episodes

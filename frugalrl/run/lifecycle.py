@@ -11,7 +11,7 @@ import jax
 
 from frugalrl import errors
 from frugalrl.compute.stopping import Stopper
-from frugalrl.envs import Envs, Episode
+from frugalrl.envs import Envs, Episode, faults
 from frugalrl.errors import UsageError
 from frugalrl.flags import RunArgs, flag, spelled
 from frugalrl.logs import timing, tracking
@@ -212,6 +212,9 @@ class Lifecycle:
             self.recorder.close()
             if error is None:
                 self._wrap_up()
+            elif faults.is_marked(error) and self.progress.step:  # the run's own state is whole
+                with suppress(Exception):  # the environment's error is the one to report
+                    self._save()
         except BaseException as late_error:
             error = late_error
             raise
@@ -228,7 +231,7 @@ class Lifecycle:
         self._write_summary(finished, trees.digest(self.state))
         seconds, _ = self._speedometer.totals()
         say(timing.table(seconds))
-        say(timing.advice(seconds, self.args))
+        say(timing.advice(seconds, self.args, self.all_envs[0].backend))
         if self.args.profile and not self._speedometer.is_warm:
             say("--profile wrote nothing: the run ended before its first update.")
         say(f"{'Finished' if finished else 'Stopped'}: {self.find_folder().path}")
@@ -236,7 +239,7 @@ class Lifecycle:
             say("Repeat the command to continue.")
 
     def _report(self, error: BaseException) -> None:
-        """No checkpoint and no digest: in mid-round the state may be broken, or donated."""
+        """No digest: in mid-round the state may be broken, or donated."""
         path = self.find_folder().path
         if isinstance(error, OSError) and error.errno in _NO_ROOM:
             errors.explain(error, f"no room to write in {path} ({error.strerror})")

@@ -1,6 +1,5 @@
 """The plan of a run's memory and disk, made from shapes alone before anything is allocated."""
 
-import copy
 import dataclasses
 import time
 from abc import ABC, abstractmethod
@@ -158,10 +157,9 @@ def _play_at_random(like: Envs, replay: Any, steps: int) -> None:
     specs = getattr(replay, "column_specs", {})  # a user's copy of replay.py may be older
     columns = {name: np.zeros((1, *spec.shape), spec.dtype) for name, spec in specs.items()}
     with like.remake(1, 0) as envs:
-        space, deadline = copy.deepcopy(envs.action_space), time.monotonic() + _TRIAL_SECONDS
-        space.seed(0)
+        rng, deadline = np.random.default_rng(0), time.monotonic() + _TRIAL_SECONDS
         while len(replay) < steps and replay.nbytes < _TRIAL_BYTES and time.monotonic() < deadline:
-            replay.add(*envs.step([space.sample() - getattr(space, "start", 0)])[:6], **columns)
+            replay.add(*envs.step(envs.random_actions(rng))[:6], **columns)
 
 
 def _warn_of_older_saves(workload: Workload, items: list[Item], room: Room) -> None:

@@ -47,6 +47,9 @@ def open_run(args: AlgorithmArgs, algorithm: Algorithm) -> Iterator["TrainingRun
             if errors.is_good_exit(exit_request):
                 run._end()
             raise
+        except Exception:
+            run._rest()  # the run may still be able to save
+            raise
         run._end()
 
 
@@ -259,13 +262,19 @@ class TrainingRun:
         """If the script has left its loop in mid-round, it has decided that the run is done."""
         if not self._is_in_round:
             return
-        if self._threads:
-            self._threads.close()
-        state = self._variable.newest(self._life.state)
+        self._rest()
+        state = self._life.state
         if not self._life.is_at_end:
             self._progress.ended_early_of = self._args.total_timesteps
         self._end_round(state)
         self._life.evaluator.evaluate_if_due(self._policy, state.model)
+
+    def _rest(self) -> None:
+        """Wait for the workers, and take the script's newest state."""
+        if self._threads:
+            self._threads.close()
+        self._life.state = self._variable.newest(self._life.state)
+        self._progress.updates = self.updates
 
 
 def _metrics_of(name: str, replay: Any) -> dict[str, float]:

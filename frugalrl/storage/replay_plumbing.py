@@ -172,7 +172,8 @@ class Plumbing:
 
     def packer(self) -> Callable[[Iterable[Any], int], Any]:
         """`pack(steps, count)`, which can be pickled, and makes a chunk of `count` rows."""
-        return functools.partial(replay_chunks.pack, self._make, self._arguments)
+        arguments = self._arguments | {"hindsight": None}  # it holds this process's environment
+        return functools.partial(replay_chunks.pack, self._make, arguments)
 
     def add_chunk(self, chunk: Any, source: Hashable) -> None:
         """Add a chunk without opening its frames. Episodes go on from the source's last chunk."""
