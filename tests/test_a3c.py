@@ -93,7 +93,7 @@ def test_each_of_four_workers_gets_its_own_state_back(model, workers):
 
     assert summary(train(flags, script=a3c))["global_step"] == 1600
     first_obs, _ = Catch().reset(seed=0)
-    frame = a3c.small_frames(first_obs[None], stacked=False)[0]
+    frame = first_obs[..., 0].astype(np.int32)
 
     def what_comes_next(states):
         return [(w.density.learn(frame), w.rng.random(), w.best_score) for w in states]

@@ -11,7 +11,8 @@ import pytest
 from helpers import parse
 
 import a3c_pseudocount as a3c
-from frugalrl import ArraySpec, Spec, Step
+from frugalrl import ArraySpec, Layout, Spec, Step
+from frugalrl.envs import kinds
 
 
 def count_from(before, after):
@@ -137,13 +138,18 @@ def test_pseudo_count_by_hand():
     assert a3c.pseudo_count(-1e-9, -1) == math.inf
 
 
+def layout_of(pictures, channel_axes, stacked=False):
+    return Layout((((), kinds.picture(pictures, channel_axes, stacked)),))
+
+
 def test_the_density_models_see_the_newest_frame_grey_and_small():
     stack = np.zeros((1, 4, 84, 84), np.uint8)
     stack[0, :3], stack[0, 3, :2, 2:4] = 9, [[255, 255], [250, 0]]
-    (frame,) = a3c.small_frames(stack, stacked=True)
+    (frame,) = a3c.small_frames(layout_of(stack, (0,), stacked=True), stack)
     assert (frame.shape, frame[0, 1], frame.sum()) == ((42, 42), 190, 190)
     colour = np.full((1, 10, 100, 3), [30, 60, 0], np.uint8)
-    assert np.array_equal(a3c.small_frames(colour, stacked=False), np.full((1, 10, 33), 30))
+    grey = a3c.small_frames(layout_of(colour, (2,)), colour)
+    assert np.array_equal(grey, np.full((1, 10, 33), 30))
 
 
 def test_returns_end_at_death_and_go_on_from_a_value_at_a_time_limit():

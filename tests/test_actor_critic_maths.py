@@ -55,7 +55,7 @@ def test_ddpg():
     args, state = by_hand(ddpg)
     targets = ddpg.td_targets(args, state, BATCH)
     assert targets == pytest.approx([1 + 0.5 * 10 * (2 - 1), 2])
-    loss, _ = ddpg.critic_loss(state.q_params, args, BATCH, targets)
+    loss, _ = ddpg.critic_loss(state.q_params, state, BATCH, targets)
     assert loss == pytest.approx(((2 - 6) ** 2 + 0.5 * (0 - 2) ** 2) / 2)
     assert ddpg.actor_loss(state.model.params, args, state, BATCH) == pytest.approx(-2)
 
@@ -75,8 +75,8 @@ def test_td3_targets(noise, settings, value):
 
 @pytest.mark.parametrize("script", [td3, sac])
 def test_both_critics_learn_from_the_same_target(script):
-    args, state = by_hand(script)
-    loss, q = script.critic_loss(state.q_params, args, BATCH, jnp.array([3.0, 1]))
+    _, state = by_hand(script)
+    loss, q = script.critic_loss(state.q_params, state, BATCH, jnp.array([3.0, 1]))
     assert q.tolist() == [[2, 0], [2, -2]]
     assert loss == pytest.approx((1 + 1 + 0.5 * (1 + 9)) / 2)
 

@@ -11,6 +11,7 @@ from helpers import parse
 import a3c_pseudocount
 import dqn_atari as dqn
 from frugalrl import ArraySpec, Spec
+from frugalrl.envs import kinds
 from replay import Batch, Replay
 
 TABLE = (
@@ -38,7 +39,7 @@ def dense(kernel):
 
 def spec_of(obs, num_actions):
     action = ArraySpec((), np.int32)
-    return Spec(ArraySpec(obs.shape[1:], obs.dtype), obs[:1], action, num_actions, None)
+    return Spec(kinds.by_shape(obs, "auto", structured=False), obs[:1], action, num_actions, None)
 
 
 def table_state(args):
@@ -154,7 +155,7 @@ def test_target_moves_by_tau(tau, moved):
 
 def test_dueling_adds_centred_advantages_to_the_value():
     params = {"params": {"Dense_0": dense([[1, 3], [0, 8]]), "Dense_1": dense([[10], [20]])}}
-    q = dqn.QNetwork(parse("--mlp-sizes"), 2).apply(params, STATES)
+    q = dqn.QNetwork(parse("--mlp-sizes"), spec_of(STATES, 2).layout, 2).apply(params, STATES)
     assert q.tolist() == [[9, 11], [16, 24]]
 
 
@@ -173,7 +174,7 @@ def test_pixels_are_standardised_floored_and_clipped():
 def test_every_picture_layout_keeps_its_pixels_in_place(shape):
     obs = np.zeros((1, *shape))
     np.moveaxis(obs, [shape.index(6) + 1, shape.index(7) + 1], [0, 1])[2, 5] = 1
-    x = dqn.channels_last(jnp.array(obs))
+    (x,) = spec_of(obs, 2).layout.inputs(jnp.array(obs)).pictures
     assert x.shape[:3] == (1, 6, 7)
     assert x[0, 2, 5].sum() == obs.sum()
 

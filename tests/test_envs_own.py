@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import user_envs
 from gymnasium import spaces
-from made_to_order import VECTOR, make, play
+from made_to_order import TWO, VECTOR, make, play
 
 from frugalrl import UsageError, make_envs
 from frugalrl.envs import Episode, global_random, lookup

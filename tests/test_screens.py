@@ -25,10 +25,10 @@ def test_the_network_sees_the_same_whatever_the_type_and_range_of_the_pixels(fla
     args, values = parse(f"{CATCH} --buffer-size 100 {flags}"), []
     for name in ("Grey", "Float255", "Deep", "Long", "Binary"):
         with make_envs(f"tiny_envs:{name}Screen-v0", 8, 0) as envs:
-            replay = dqn_atari.make_replay(args, envs)
+            replay = dqn_atari.make_replay(args, spec := envs.describe())
             replay.add(*envs.step([0] * 8)[:6])
-            model = dqn_atari.init_state(args, 2, envs.obs.astype("uint8")).model
-            values.append(dqn_atari.fit_pixel_statistics(model, replay).q_values(envs.obs))
+            model = dqn_atari.init_state(args, spec).model
+            values.append(dqn_atari.fit_pixel_statistics(args, model, replay).q_values(envs.obs))
     assert np.ptp(values[0]) > 0.01
     np.testing.assert_allclose(values, [values[0]] * 5, atol=1e-5)
 

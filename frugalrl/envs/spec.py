@@ -3,8 +3,8 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -113,6 +113,10 @@ class Layout:
         return None
 
 
+def _no_goal_reward() -> NoReturn:
+    raise ValueError("only the spec of `envs.describe()` has rewards for goals")
+
+
 @dataclass(frozen=True, eq=False)
 class Spec:
     """All that a script needs to know of its environments to build networks and a replay."""
@@ -124,7 +128,7 @@ class Spec:
     action_bounds: np.ndarray | None  # [2, num_actions], lowest and highest; None if discrete
     choices: tuple[int, ...] = ()  # the options of each discrete choice; none if continuous
     # Gives `compute_reward(achieved_goal, desired_goal)` for batches, or says why there is none.
-    goal_reward: Callable[[], Callable[[Any, Any], np.ndarray]] = field(kw_only=True)
+    goal_reward: Callable[[], Callable[[Any, Any], np.ndarray]] = _no_goal_reward
 
     @functools.cached_property
     def layout(self) -> Layout:
