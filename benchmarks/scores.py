@@ -10,7 +10,7 @@ import statistics
 from pathlib import Path
 from typing import NamedTuple
 
-from harness import print_machine, read_rows, run_script
+from harness import PONG, print_machine, read_rows, run_script
 
 
 class Case(NamedTuple):
@@ -21,10 +21,21 @@ class Case(NamedTuple):
 
 
 FETCH = "--env-id FetchReach-v4 --total-timesteps 30000"
+HIDDEN = "--env-id synthetic_envs:CartPoleWithoutVelocities --total-timesteps 300000"
 CASES = {
     "minigrid": Case("dqn_atari", "--env-id MiniGrid-Empty-8x8-v0 --total-timesteps 200000"),
     "fetch-her": Case("td3", f"{FETCH} --her", "charts/success"),
     "fetch": Case("td3", FETCH, "charts/success"),
+    "ppo-cartpole": Case("ppo", ""),
+    "ppo-acrobot": Case("ppo", "--env-id Acrobot-v1"),
+    "ppo-lander": Case("ppo", "--env-id LunarLander-v3 --total-timesteps 1e6"),
+    "ppo-hidden": Case("ppo", f"{HIDDEN} --recurrent"),
+    "ppo-hidden-no-memory": Case("ppo", HIDDEN),
+    "ppo-doorkey": Case("ppo", "--env-id MiniGrid-DoorKey-5x5-v0 --total-timesteps 200000"),
+    "ppo-memory": Case("ppo", "--env-id MiniGrid-MemoryS7-v0 --recurrent --total-timesteps 2e6"),
+    "ppo-pong": Case(
+        "ppo", f"--env-id {PONG} --preset laptop --total-timesteps 450000", episodes=20
+    ),
 }
 
 

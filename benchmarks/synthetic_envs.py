@@ -89,6 +89,15 @@ class Shapes(gym.Env):
         return {"camera": camera, "body": self.np_random.uniform(-1, 1, 8).astype(np.float32)}
 
 
+class CartPoleWithoutVelocities(gym.ObservationWrapper):
+    def __init__(self) -> None:
+        super().__init__(gym.make("CartPole-v1"))
+        self.observation_space = gym.spaces.Box(-5, 5, (2,), np.float32)
+
+    def observation(self, observation: np.ndarray) -> np.ndarray:
+        return observation[[0, 2]]
+
+
 class Slow(gym.Wrapper):
     """CartPole, as if a simulator took 5 ms over each step."""
 

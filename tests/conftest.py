@@ -1,4 +1,6 @@
+import gc
 import os
+from pathlib import Path
 
 import jax
 import pytest
@@ -21,6 +23,10 @@ if jax.__version_info__[:2] == (0, 10):  # XLA aborts on a flag that it lacks
 # The workers fill the cores already, so more threads in XLA or BLAS would only spin.
 os.environ |= {"NPROC": "1", "OPENBLAS_NUM_THREADS": "1"}
 
+os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"  # they slow each lowering down
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(50_000, 10, 100)  # tracing makes many small objects
+
 jax.config.update("jax_numpy_rank_promotion", "raise")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -37,6 +43,17 @@ def shared_compilations(tmp_path_factory):
     }.items():
         jax.config.update(name, value)
         os.environ[name.upper()] = str(value)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def with_room_for_compiled_code():
+    """Each program takes memory maps, and a process crashes when it has used up Linux's 65,530."""
+    yield
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_text().count("\n") > 25_000:
+        jax.clear_caches()
+        gc.unfreeze()  # what each `frugalrl.main` has frozen
+        gc.collect()
 
 
 @pytest.fixture(autouse=True)

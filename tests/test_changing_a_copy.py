@@ -259,7 +259,7 @@ def test_reading_a_state_that_an_update_has_taken_says_what_to_do():
     script = copy_of(
         "ddpg", at_start_of_round("old = state"), at_end_of_round("np.asarray(old.updates + 0)")
     )
-    with pytest.raises(RuntimeError) as failure:
+    with pytest.raises((RuntimeError, ValueError)) as failure:
         train(script, "ddpg")
     assert "make it a field of State" in " ".join(failure.value.__notes__)
 

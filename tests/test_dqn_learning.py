@@ -116,7 +116,7 @@ def test_each_batch_gets_its_own_errors_as_priorities(monkeypatch):
     monkeypatch.setattr(Replay, "update_priorities", watched_store)
     train(f"{CATCH} --prioritized-replay --total-timesteps 400 --eval-interval 0")
     assert len(computed) == 25
-    assert stored == computed[:-2]  # the run ends before the last ones are needed
+    assert stored == computed[:-1]  # the run ends before the last ones are needed
 
 
 def test_a_seed_fixes_the_run_and_bookkeeping_does_not_change_it():

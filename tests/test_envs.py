@@ -131,8 +131,8 @@ def test_discrete_observations_become_one_hot():
 
 def test_own_module_is_found_in_the_working_folder(monkeypatch):
     monkeypatch.setattr(sys, "path", [path for path in sys.path if path])
-    Path("mine.py").write_text("import gymnasium\ngymnasium.register('Own-v0', 'tiny_envs:Const')")
-    with make_envs("mine:Own-v0", 1, 0) as envs:
+    Path("own.py").write_text("import gymnasium\ngymnasium.register('Own-v0', 'tiny_envs:Const')")
+    with make_envs("own:Own-v0", 1, 0) as envs:
         assert envs.obs.shape == (1, 1)
 
 

@@ -44,7 +44,7 @@ def test_sizes_worked_out_by_hand():
     weights = 4 * 10 + 10 + 10 * 2 + 2
     assert sizes["target_params"] == 4 * weights
     assert sizes["opt_state"] == 4 * (2 * weights + 1)
-    assert sizes["batch"] == 100 * 4 * (2 * 4 + 5)
+    assert sizes["batch"] == 100 * (4 * (2 * 4 + 4) + 8)  # indices have 64 bits
 
 
 def test_the_forecast_of_the_replay_comes_true():

@@ -5,9 +5,11 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-import pytest
 from diffs import patched
 from helpers import ROOT, checkpoints, column, contents, rows, run_script, stopped_at, summary
+
+from frugalrl import ArraySpec
+from replay import Replay
 
 PAGE = (ROOT / "docs/recipes.md").read_text("utf-8")
 RECIPES = dict(section.split("\n", 1) for section in PAGE.split("\n## ")[1:])
@@ -69,9 +71,12 @@ def test_recipe_reward_bonus():
 def test_recipe_one_more_column():
     run = with_a_stop(504, *commands_of("One more column in the replay")[0])
     means = column(run, "charts/behaviour_log_prob")
-    # The first batches are mostly of uniform actions, which were stored before the stop.
-    assert means[0] == pytest.approx(-np.log(2), abs=0.4)
     assert means[-1] > means[0] + 0.1
+    columns = {"log_probs": ArraySpec()}
+    replay = Replay(10**6, (3,), action_shape=(1,), action_dtype=np.float32, columns=columns)
+    replay.load(run)
+    batch = replay.sample(1000)  # the uniform actions were stored before the stop
+    assert np.array_equal(batch.log_probs == np.float32(-np.log(2)), batch.indices < 500)
 
 
 def test_recipe_noisy_layers():

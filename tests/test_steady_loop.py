@@ -19,7 +19,7 @@ AIM = "--env-id tiny_envs:Aim-v0 --hidden-sizes 8"
 OFF_POLICY = f"{AIM} --learning-starts 64 --batch-size 8 --prioritized-replay"
 BATCH = ["obs", "actions", "rewards", "discounts", "next_obs", "weights"]
 ROLLOUT = ["obs", "actions", "rewards", "next_obs", "terminated", "starts", "progress"]
-PIECES = ["obs", "actions", "rewards", "mask", "terminated", "progress"]
+SEQUENCES = ["obs", "actions", "rewards", "mask", "terminated", "progress", "obs for the moments"]
 DQN = f"{CATCH} --prioritized-replay --target-network-frequency 100"
 
 # The flags; what each step of the environments sends; what each call of the update sends.
@@ -30,7 +30,12 @@ CASES = {
     "td3": (td3, OFF_POLICY, ["obs"], BATCH),
     "sac": (sac, OFF_POLICY, ["obs", "noise"], BATCH),
     "ppo": (ppo_continuous, f"{AIM} --batch-size 64", ["obs", "noise"], ROLLOUT),
-    "sbeed": (sbeed, f"{AIM} --learning-starts 64 --updates-per-step 1", ["obs", "noise"], PIECES),
+    "sbeed": (
+        sbeed,
+        f"{AIM} --learning-starts 64 --updates-per-step 1",
+        ["obs", "noise"],
+        SEQUENCES,
+    ),
     "a3c": (
         a3c_pseudocount,
         "--env-id tiny_envs:Catch-v0 --hidden-sizes 8 --num-workers 1 --history-length 0",
@@ -85,4 +90,5 @@ def test_a_warm_loop(case, compilations, capfd, monkeypatch, request):
     assert compilations[seen["compiled"] :] == []
     assert seen["calls"] > 0
     intended = (COUNTED - WARM) // ENVS * len(each_step) + seen["calls"] * len(each_call)
+    intended += 3 * (script is dqn_atari)  # tau, at each move of the target
     assert capfd.readouterr().err.count("host-to-device transfer") == intended

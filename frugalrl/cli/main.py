@@ -13,7 +13,7 @@ from frugalrl.compute import jax_settings
 from frugalrl.flags import ArgsT
 from frugalrl.logs.terminal import say
 from frugalrl.run import evaluation
-from frugalrl.run.algorithm import Algorithm, build_envs, jitted_init
+from frugalrl.run.algorithm import Algorithm, build_envs, jitted_init, policy_of
 from frugalrl.run.training import open_run
 
 _SWEEP_REQUEST = "FRUGALRL_CHECK_SWEEP"  # a sweep sets it, to have the script check its runs
@@ -64,4 +64,4 @@ def evaluate_only(algorithm: Algorithm, args: Any) -> None:
     with build_envs(algorithm.make_envs, args, 1, args.seed) as envs:
         untrained = jitted_init(algorithm.init_state, args, envs.describe())().model
     # With that one closed, as some simulators can be open only once.
-    evaluation.evaluate_saved(args, envs, partial(algorithm.policy, args), untrained)
+    evaluation.evaluate_saved(args, envs, policy_of(algorithm, args), untrained)

@@ -12,11 +12,13 @@ from typing import Any
 
 from frugalrl import flags
 from frugalrl.cli import parsing
+from frugalrl.envs import lookup
 from frugalrl.errors import UsageError
 from frugalrl.flags import ArgsT, RunArgs, flag, spelled
 from frugalrl.storage import config, files, folder
 
 Presets = Mapping[str, Mapping[str, Any]]
+_ON_ATARI = "on_atari"  # in a preset or in `Args`, the values that differ there
 
 
 def read_args(args_type: type[ArgsT], presets: Presets, argv: list[str]) -> ArgsT:
@@ -30,19 +32,19 @@ def read_args(args_type: type[ArgsT], presets: Presets, argv: list[str]) -> Args
 
     if run_dir := parsing.peek(argv, "run_dir"):
         if not (files.typed_path(run_dir) / config.NAME).exists():
-            return parsing.parse(args_type, _of_preset(presets, preset), argv)
+            return parsing.parse(args_type, _of_new_run(args_type, presets, preset, argv), argv)
     else:
-        args = parsing.parse(args_type, _of_preset(presets, preset), argv)
+        args = parsing.parse(args_type, _of_new_run(args_type, presets, preset, argv), argv)
         run_dir = args.run_dir or str(folder.default_path(args))
         if not all(Path(run_dir, name).exists() for name in (config.NAME, folder.CHECKPOINTS)):
             return args
 
     earlier = config.read(files.typed_path(run_dir), "--run-dir")
     if config.foreign_flags(earlier, args_type):  # another script's run, which will be refused
-        return parsing.parse(args_type, _of_preset(presets, preset), argv)
+        return parsing.parse(args_type, _of_new_run(args_type, presets, preset, argv), argv)
     kept = _kept(args_type, config.settings(earlier)) | {"run_dir": run_dir}
     if preset not in (None, kept.get("preset")):
-        kept |= _of_preset(presets, preset)
+        kept |= _for_task(_of_preset(presets, preset), kept["env_id"])
     return parsing.parse(args_type, kept, argv)
 
 
@@ -51,7 +53,7 @@ def remark_on_earlier_runs(args: RunArgs, presets: Presets, argv: list[str]) -> 
     named = parsing.named_flags(argv)
     if args.run_dir:
         defaults = {field.name: field.default for field in dataclasses.fields(args)}
-        defaults |= presets.get(args.preset or "", {})
+        defaults |= _changes(type(args), presets.get(args.preset or "", {}), args.env_id)
         kept = {
             name: value
             for name, value in flags.learning_settings(args).items()
@@ -77,6 +79,26 @@ def remark_on_earlier_runs(args: RunArgs, presets: Presets, argv: list[str]) -> 
         f"{f', which has {_typed(others)}' if others else ''}, "
         f"add --run-dir {shlex.quote(str(path))}"
     )
+
+
+def _of_new_run(
+    args_type: type[RunArgs], presets: Presets, preset: str | None, argv: list[str]
+) -> dict[str, Any]:
+    chosen = _of_preset(presets, preset)
+    usual = chosen.get("env_id") or getattr(args_type, "env_id", "")
+    return _changes(args_type, chosen, parsing.peek(argv, "env_id") or usual)
+
+
+def _changes(args_type: type[RunArgs], preset: Mapping[str, Any], env_id: str) -> dict[str, Any]:
+    """What replaces the defaults: the script's own values for Atari, and then the preset."""
+    own = {_ON_ATARI: getattr(args_type, _ON_ATARI, {})}
+    return _for_task(own, env_id) | _for_task(preset, env_id)
+
+
+def _for_task(values: Mapping[str, Any], env_id: str) -> dict[str, Any]:
+    general = dict(values)
+    special = general.pop(_ON_ATARI, {})
+    return general | special if special and lookup.is_atari(env_id) else general
 
 
 def _of_preset(presets: Presets, preset: str | None) -> Mapping[str, Any]:

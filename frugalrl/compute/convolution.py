@@ -5,7 +5,6 @@ gradients, only outside those blocks, and inside them takes over ten times as lo
 gradients are written out here, in that order.
 """
 
-import re
 from functools import partial
 from typing import Any
 
@@ -19,8 +18,16 @@ _convolve = partial(jax.lax.conv_general_dilated, dimension_numbers=_FAST_AXES)
 
 def has_slow_convolution(program: Any) -> bool:
     """Whether this jaxpr has one with another order of axes."""
-    orders = re.findall(r"ConvDimensionNumbers\(.*?\)\)", str(program))
-    return any(order != repr(_FAST_AXES) for order in orders)
+    for equation in program.eqns:
+        params = equation.params
+        if equation.primitive.name == "conv_general_dilated":
+            if params["dimension_numbers"] != _FAST_AXES:
+                return True
+            continue
+        inner = [*params.values(), *params.get("branches", ())]
+        if any(has_slow_convolution(part) for part in inner if hasattr(part, "eqns")):
+            return True
+    return False
 
 
 def _general(x: Any, kernel: Any, strides: Any, padding: Any, **options: Any) -> Any:

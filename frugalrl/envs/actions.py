@@ -12,6 +12,7 @@ from frugalrl.envs.request import Request
 from frugalrl.errors import explain
 
 MAX_ACTIONS = 65_536  # of combinations, or of the options of all choices together
+_CHOICES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
 class Actions:
@@ -150,10 +151,12 @@ def offer(space: Any, request: Request, mask_size: int | None) -> Actions:
     if request.actions is None:
         return Actions(space)
     if request.actions in ("discrete", "choices"):
-        raise request.misfit(f"discrete actions, not {space}")
+        other = ". ppo_continuous.py takes these" if isinstance(space, spaces.Box) else ""
+        raise request.misfit(f"discrete actions, not {space}{other}")
     if not (isinstance(space, spaces.Box) and space.low.dtype.kind == "f"):
         either = "discrete or " if request.actions == "either" else ""
-        raise request.misfit(f"{either}continuous actions, not {space}")
+        other = ". ppo.py takes these" if isinstance(space, _CHOICES) else ""
+        raise request.misfit(f"{either}continuous actions, not {space}{other}")
     if not (np.abs([space.low, space.high]) < 1e30).all():  # some write the largest float
         raise request.misfit(f"finite bounds on the actions, not {space}")
     return Continuous(space)
@@ -163,7 +166,7 @@ def _is_offered_as_discrete(space: spaces.Space, request: Request) -> bool:
     if request.actions is None:
         return isinstance(space, spaces.Discrete)
     is_whole = isinstance(space, spaces.Box) and space.low.dtype.kind in "iub"  # as in Jumanji
-    has_choices = isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
+    has_choices = isinstance(space, _CHOICES)
     return request.actions != "continuous" and (has_choices or is_whole)
 
 

@@ -55,6 +55,11 @@ def find(request: Request, backend: Backend, sticky: float | None) -> Maker:
     return _on_envpool(name, family)
 
 
+def is_atari(env_id: str) -> bool:
+    module, _, name = env_id.strip().rpartition(":")
+    return module in ("", "ale_py") and name in _atari_ids() and not _is_users(name)
+
+
 def _on_envpool(name: str, family: str) -> Maker:
     return functools.partial(EnvpoolEnvs, name, family, None)
 

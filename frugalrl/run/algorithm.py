@@ -11,6 +11,7 @@ from frugalrl.compute import jax_settings
 from frugalrl.compute.updates import Update
 from frugalrl.envs import Envs, Spec
 from frugalrl.flags import AlgorithmArgs
+from frugalrl.run.policies import Policy, PolicyWithMemory
 
 MakeEnvs = Callable[..., Envs]
 InitState = Callable[[Any, Spec], Any]
@@ -35,11 +36,20 @@ class Algorithm:
     policy: Callable[..., Any]  # (args, model, obs, key), which gives the environment's actions
     make_store: Callable[[Any, Spec], Any] | None = None  # (args, spec): a replay or a rollout
     workers: Workers | None = None
+    # (args, num_envs), for a policy with memory. It then takes a carry too, and returns the next.
+    init_carry: Callable[[Any, int], Any] | None = None
     acts_ahead: bool = False  # whether the environments can step while an update is running
 
     def __post_init__(self) -> None:
         if not isinstance(self.update, Update):
             raise TypeError("an Algorithm's update must be decorated with @frugalrl.jit_update")
+
+
+def policy_of(algorithm: Algorithm, args: Any) -> Policy | PolicyWithMemory:
+    policy = functools.partial(algorithm.policy, args)
+    if algorithm.init_carry is None:
+        return policy
+    return PolicyWithMemory(policy, functools.partial(algorithm.init_carry, args))
 
 
 def build_envs(

@@ -13,9 +13,10 @@ from frugalrl.envs import Envs, Episode
 from frugalrl.errors import UsageError
 from frugalrl.flags import RunArgs
 from frugalrl.logs import video
+from frugalrl.run import policies
 from frugalrl.storage import folder, trees
 
-Policy = Callable[[Any, np.ndarray, jax.Array], Any]  # (model, obs, key) -> actions
+Policy = policies.Policy | policies.PolicyWithMemory
 
 MAX_ENVS, MAX_LIGHT_ENVS = 64, 512
 FALLBACK_TIME_LIMIT = 27_000  # for environments with none, where an episode might never end
@@ -44,13 +45,14 @@ def play(
         fresh = envs.remake(num_envs, seed, max_episode_steps=time_limit, render=bool(video_path))
         stack.enter_context(fresh)
         film = stack.enter_context(video.filming(video_path, fresh.render)) if video_path else None
+        act = policy.playing(fresh) if isinstance(policy, policies.PolicyWithMemory) else policy
         while owed.any():
             if interrupted():
                 return []
             if film:
                 film()
             key, step_key = _split(key)
-            for episode in fresh.step(policy(model, fresh.obs, step_key)).episodes:
+            for episode in fresh.step(act(model, fresh.obs, step_key)).episodes:
                 if episode.env == 0:
                     film = None
                 if owed[episode.env]:

@@ -16,7 +16,7 @@ from frugalrl.flags import ActorArgs, AlgorithmArgs
 from frugalrl.logs import timing
 from frugalrl.run import planning
 from frugalrl.run.actors import Collect, InitActor, LocalActors, Player, PlayerRecipe, RayActors
-from frugalrl.run.algorithm import Algorithm, build_envs, jitted_init
+from frugalrl.run.algorithm import Algorithm, build_envs, jitted_init, policy_of
 from frugalrl.run.following import StateVariable
 from frugalrl.run.lifecycle import Lifecycle, NothingToDo
 from frugalrl.run.threads import Threads, WorkerThreads
@@ -59,7 +59,7 @@ class TrainingRun:
     def __init__(self, algorithm: Algorithm, life: Lifecycle, closing: ExitStack) -> None:
         self._algorithm, self._life, self._closing = algorithm, life, closing
         self._args: Any = life.args
-        self._policy = partial(algorithm.policy, life.args)
+        self._policy = policy_of(algorithm, life.args)
         self.spec = life.all_envs[0].describe()
 
         planning.plan_memory(life, planning.ScriptWorkload(algorithm, life.args, self.spec))

@@ -1,0 +1,528 @@
+"""PPO (Schulman et al. 2017) for discrete actions, with pictures, masks and memory.
+
+    python ppo.py
+    python ppo.py --env-id PongNoFrameskip-v4 --preset laptop
+
+The recipe, the metrics and the results are in docs/ppo-discrete.md.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import struct
+
+import frugalrl
+from frugalrl import ArraySpec, Count, Envs, Fraction, NonNegative, Positive, Spec, UsageError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Args(frugalrl.AlgorithmArgs):
+    """Train PPO. All steps are agent steps, summed over the environments, but for --num-steps."""
+
+    env_id: str = "CartPole-v1"
+    """the environment: an envpool or Gymnasium id, or module:Class for your own"""
+    total_timesteps: Count = 500_000
+    """steps to train for"""
+    num_envs: Count = 16
+    """environments that step together"""
+    episodic_life: bool = True
+    """on Atari, learn as if a lost life ended the episode"""
+    frame_size: tuple[Count, ...] | None = None
+    """height and width to resize pictures to; by default 84 84 on Atari, and elsewhere their own"""
+    frame_stack: Count | None = None
+    """how many of the last pictures make an observation; by default 4 on Atari, and elsewhere 1"""
+
+    conv_channels: tuple[Count, ...] = (32, 64, 64)
+    """channels of each convolution of a picture"""
+    conv_kernels: tuple[Count, ...] = (8, 4, 3)
+    """kernel size of each convolution"""
+    conv_strides: tuple[Count, ...] = (4, 2, 1)
+    """stride of each convolution"""
+    hidden_sizes: tuple[Count, ...] = (512,)
+    """dense layers after the convolutions, which the policy and the value share"""
+    mlp_sizes: tuple[Count, ...] = (64, 64)
+    """without pictures, the dense layers of the policy, and again of the value"""
+    layer_norm: bool = True
+    """normalise the dense layers after the convolutions"""
+    normalize_pixels: bool = True
+    """standardise each pixel by its running mean and deviation"""
+    recurrent: bool = False
+    """give the networks a memory: a GRU after their dense layers"""
+    memory_size: Count = 64
+    """units of that GRU"""
+    head: Literal["softmax", "mellowmax"] = "softmax"
+    """how the policy's outputs become probabilities"""
+
+    num_steps: Annotated[int, frugalrl.Range(1, 10**6, "from 1 to 1e6")] = 32
+    """steps of each environment in a rollout"""
+    num_minibatches: Count = 4
+    """parts of a rollout, each for one gradient step; with memory, of whole environments"""
+    update_epochs: Annotated[int, frugalrl.Range(1, 10**4, "from 1 to 10,000")] = 4
+    """passes over the rollout"""
+
+    gamma: Fraction = 0.99
+    """the discount"""
+    gae_lambda: Fraction = 0.95
+    """lambda of generalised advantage estimation"""
+    clip_rewards: bool = False
+    """learn from the sign of the reward alone"""
+    normalize_rewards: bool = True
+    """divide rewards by the running deviation of their discounted sums"""
+    norm_adv: bool = True
+    """standardise the advantages of each minibatch"""
+    clip_coef: Positive = 0.2
+    """how far the ratio of probabilities may move from 1"""
+    clip_vloss: bool = False
+    """hold the values within clip-coef of the old ones too"""
+    vf_coef: NonNegative = 0.5
+    """weight of the value loss, which is half the squared error"""
+    ent_coef: NonNegative = 0.01
+    """weight of the entropy bonus"""
+
+    learning_rate: Positive = 1e-3
+    """Adam's first step size"""
+    anneal_lr: bool = True
+    """lower the step size in a straight line to 0 over the run"""
+    max_grad_norm: NonNegative = 0.5
+    """clip the gradient to this norm; 0 for no clipping"""
+
+    on_atari: ClassVar[dict[str, Any]] = dict(  # the defaults that differ there
+        total_timesteps=10_000_000,
+        num_steps=64,
+        clip_rewards=True,
+        normalize_rewards=False,
+        clip_coef=0.1,
+        learning_rate=2.5e-4,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not len(self.conv_channels) == len(self.conv_kernels) == len(self.conv_strides):
+            raise UsageError("--conv-channels, --conv-kernels and --conv-strides differ in length")
+        sequences = self.num_envs * self.num_steps // sequence_length(self)
+        whole = "--num-envs" if self.recurrent else "--num-envs times --num-steps"
+        frugalrl.require_divisor("--num-minibatches", self.num_minibatches, whole, sequences)
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "cleanrl": dict(
+        num_envs=4,
+        layer_norm=False,
+        normalize_pixels=False,
+        num_steps=128,
+        normalize_rewards=False,
+        clip_vloss=True,
+        learning_rate=2.5e-4,
+        on_atari=dict(num_envs=8),
+    ),
+    "laptop": dict(
+        total_timesteps=500_000,
+        conv_channels=(16, 32),
+        conv_kernels=(4, 3),
+        conv_strides=(4, 2),
+        hidden_sizes=(256,),
+        num_steps=32,
+        update_epochs=3,
+        gae_lambda=0.9,
+        clip_coef=0.2,
+        learning_rate=1e-3,
+    ),
+}
+ILLEGAL_LOGIT = -1e9  # its chance is 0, and unlike minus infinity it leaves the entropy finite
+
+
+def sequence_length(args: Args) -> int:
+    """The steps that stay together in a minibatch."""
+    return args.num_steps if args.recurrent else 1
+
+
+def dense(size: int, gain: float = 2**0.5) -> nn.Dense:
+    return nn.Dense(size, kernel_init=nn.initializers.orthogonal(gain))
+
+
+def conv(x: jax.Array, channels: int, kernel: int, stride: int) -> jax.Array:
+    """Pads unless the kernel's steps end at the edge, as at 84x84. Else rows would be lost."""
+    sides = np.array(x.shape[1:3])
+    padding = "SAME" if any((sides - kernel) % stride) or min(sides) < 2 * kernel else "VALID"
+    init = nn.initializers.orthogonal(2**0.5)
+    return nn.relu(frugalrl.Conv(channels, (kernel, kernel), stride, padding, kernel_init=init)(x))
+
+
+class Memory(nn.Module):
+    """A GRU along the second axis, whose state is cleared where an episode starts."""
+
+    @partial(
+        nn.scan, variable_broadcast="params", split_rngs={"params": False}, in_axes=1, out_axes=1
+    )
+    @nn.compact
+    def __call__(self, carry: jax.Array, x: jax.Array, starts: jax.Array) -> Any:
+        carry = jnp.where(starts[:, None], 0, carry)
+        return nn.GRUCell(carry.shape[1])(carry, x)
+
+
+class ActorCritic(nn.Module):
+    args: Args
+    layout: frugalrl.Layout  # of an observation
+    num_actions: int
+
+    @nn.compact
+    def __call__(self, obs: Any, carry: jax.Array, starts: jax.Array) -> tuple[Any, Any, Any]:
+        """Logits, values and the new carry. The rows are one sequence after another."""
+        args, inputs = self.args, self.layout.inputs(obs)
+        features = [inputs.vector]
+        for x in inputs.pictures:
+            for layer in zip(args.conv_channels, args.conv_kernels, args.conv_strides, strict=True):
+                x = conv(x, *layer)
+            features.append(x.reshape(len(x), -1))
+        for x in inputs.grids:  # each cell counts, so there is no stride
+            features.append(conv(x, channels=16, kernel=1, stride=1).reshape(len(x), -1))
+        x = jnp.concatenate(features, axis=1)
+
+        if inputs.pictures:
+            for size in args.hidden_sizes:
+                x = dense(size)(x)
+                x = nn.relu(nn.LayerNorm()(x) if args.layer_norm else x)
+        towers = [x, x]  # the policy's and the value's
+        for size in () if inputs.pictures else args.mlp_sizes:
+            towers = [nn.tanh(dense(size)(x)) for x in towers]
+
+        if args.recurrent:
+            starts, carries = starts.reshape(len(carry), -1), []
+            for index, x in enumerate(towers):
+                last, remembered = Memory()(carry[:, index], x.reshape(*starts.shape, -1), starts)
+                towers[index] = jnp.concatenate([x, remembered.reshape(len(x), -1)], axis=1)
+                carries.append(last)
+            carry = jnp.stack(carries, axis=1)
+        return dense(self.num_actions, 0.01)(towers[0]), dense(1, 1.0)(towers[1])[:, 0], carry
+
+
+def init_carry(args: Args, num_envs: int) -> np.ndarray:
+    """The memories of the policy and of the value. Without --recurrent they are empty."""
+    return np.zeros((num_envs, 2, args.memory_size if args.recurrent else 0), np.float32)
+
+
+def mellowmax_beta(q: jax.Array, is_legal: jax.Array) -> jax.Array:
+    """The beta at which softmax(beta q) expects mellowmax(q) (Asadi and Littman 2017)."""
+    total = partial(jnp.sum, axis=-1, keepdims=True, where=is_legal)
+    mellowmax = nn.logsumexp(q, axis=-1, keepdims=True, where=is_legal) - jnp.log(total(is_legal))
+    advantages = q - mellowmax
+
+    def bisect(halvings: int, beta: jax.Array) -> jax.Array:  # the root is from 0 to 1
+        excess = total(jnp.exp(beta * advantages) * advantages)
+        return beta - jnp.sign(excess) * 0.25 / 2**halvings
+
+    return jax.lax.fori_loop(0, 20, bisect, jnp.full_like(mellowmax, 0.5))
+
+
+class Moments(struct.PyTreeNode):
+    """A running mean and variance, of arrays or of dicts of them. The first axis stays, as 1."""
+
+    mean: Any
+    var: Any
+    count: jax.Array
+
+    def including(self, rows: Any) -> "Moments":
+        added = len(jax.tree.leaves(rows)[0])
+        share = added / (self.count + added)
+
+        def moved_mean(mean: jax.Array, x: jax.Array) -> jax.Array:
+            return mean + share * (x - mean).mean(axis=0, keepdims=True)
+
+        def moved_var(var: jax.Array, x: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
+            spread = ((x - old) * (x - new)).mean(axis=0, keepdims=True)  # Welford's
+            return var + share * (spread - var)
+
+        mean = jax.tree.map(moved_mean, self.mean, rows)
+        var = jax.tree.map(moved_var, self.var, rows, self.mean, mean)
+        return Moments(mean, var, self.count + added)
+
+
+def to_float(x: Any) -> Any:
+    return x.astype(np.float32) * np.float32(1 / 255 if x.dtype == np.uint8 else 1)
+
+
+def standardize(picture: Any, mean: jax.Array, var: jax.Array) -> jax.Array:
+    scale = jax.lax.rsqrt(jnp.maximum(var, 0.05**2))  # some pixels never change
+    return jnp.clip((to_float(picture) - mean) * scale, -5, 5)
+
+
+class Model(struct.PyTreeNode):
+    """All that acting needs. This is what gets saved."""
+
+    network: ActorCritic = struct.field(pytree_node=False)
+    choices: tuple[int, ...] = struct.field(pytree_node=False)  # the options of each
+    params: Any
+    pixels: Moments
+
+    def outputs(self, obs: Any, carry: Any, starts: Any) -> tuple[Any, Any, Any]:
+        """Log-probabilities as [rows, choices, options], values, and the new carry."""
+        args, layout = self.network.args, self.network.layout
+        if args.normalize_pixels:
+            obs = layout.map_pictures(standardize, obs, self.pixels.mean, self.pixels.var)
+        logits, values, carry = self.network.apply(self.params, obs, carry, starts)
+
+        exists = np.arange(max(self.choices))[None] < np.array(self.choices)[:, None]
+        columns = exists.cumsum().reshape(exists.shape) - 1  # a short choice is padded
+        is_legal = jnp.broadcast_to(layout.mask(obs), logits.shape)[:, columns] & exists[None]
+        logits = logits[:, columns]
+        if args.head == "mellowmax":
+            logits *= mellowmax_beta(jax.lax.stop_gradient(logits), is_legal)
+        return nn.log_softmax(jnp.where(is_legal, logits, ILLEGAL_LOGIT)), values, carry
+
+
+class State(struct.PyTreeNode):
+    model: Model
+    opt_state: optax.OptState
+    return_moments: Moments
+    running_returns: jax.Array  # [envs], discounted sums of each episode's rewards so far
+    key: jax.Array
+
+
+class Transition(NamedTuple):
+    """Each is [envs, ...] when it is collected, and [steps, envs, ...] in a rollout."""
+
+    obs: Any
+    starts: Any  # whether obs is the first of an episode
+    carry: Any  # the memory from before obs
+    actions: Any  # one for each choice
+    log_probs: Any
+    values: Any
+    rewards: Any
+    end_values: Any  # of the next observation, where the episode or the rollout ends here
+
+
+class Samples(NamedTuple):
+    steps: Transition  # [rows, ...]
+    advantages: jax.Array
+    returns: jax.Array
+
+
+def make_optimizer(args: Args, learning_rate: Any) -> optax.GradientTransformation:
+    clip = optax.clip_by_global_norm(args.max_grad_norm) if args.max_grad_norm else optax.identity()
+    return optax.chain(clip, optax.adam(learning_rate, eps=1e-5))
+
+
+def init_state(args: Args, spec: Spec) -> State:
+    def no_moments(mean: Any) -> Moments:
+        return Moments(mean, var=jax.tree.map(jnp.zeros_like, mean), count=jnp.zeros(()))
+
+    key, init_key = jax.random.split(jax.random.key(args.seed))
+    network = ActorCritic(args, spec.layout, spec.num_actions)
+    params = network.init(init_key, spec.first_obs, init_carry(args, 1), jnp.ones(1, bool))
+    pixels = no_moments(jax.tree.map(to_float, spec.first_obs))
+    return State(
+        model=Model(network, spec.choices, params, pixels),
+        opt_state=make_optimizer(args, 0).init(params),
+        return_moments=no_moments(jnp.zeros(1)),
+        running_returns=jnp.zeros(args.num_envs),
+        key=key,
+    )
+
+
+def scale_rewards(args: Args, state: State, rollout: Transition) -> tuple[State, jax.Array]:
+    def add(returns: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        rewards, starts = step
+        returns = jnp.where(starts, 0, args.gamma * returns) + rewards
+        return returns, returns
+
+    rewards = jnp.sign(rollout.rewards) if args.clip_rewards else rollout.rewards
+    if not args.normalize_rewards:
+        return state, rewards
+    running_returns, returns = jax.lax.scan(add, state.running_returns, (rewards, rollout.starts))
+    moments = state.return_moments.including(returns.ravel())
+    rewards = jnp.clip(rewards / jnp.sqrt(moments.var[0] + 1e-8), -10, 10)
+    return state.replace(return_moments=moments, running_returns=running_returns), rewards
+
+
+def gae(args: Args, rollout: Transition, rewards: jax.Array) -> jax.Array:
+    def add(later: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        errors, ends = step
+        advantages = errors + args.gamma * args.gae_lambda * jnp.where(ends, 0, later)
+        return advantages, advantages
+
+    ends = jnp.roll(rollout.starts, -1, axis=0).at[-1].set(True)
+    next_values = jnp.where(ends, rollout.end_values, jnp.roll(rollout.values, -1, axis=0))
+    errors = rewards + args.gamma * next_values - rollout.values
+    return jax.lax.scan(add, jnp.zeros_like(errors[0]), (errors, ends), reverse=True)[1]
+
+
+def log_prob_of(actions: jax.Array, log_probs: jax.Array) -> jax.Array:
+    """The choices are independent, so their log-probabilities add up."""
+    return jnp.take_along_axis(log_probs, actions[..., None], axis=2).sum(axis=(1, 2))
+
+
+def ppo_loss(params: Any, args: Args, model: Model, samples: Samples) -> tuple[jax.Array, Any]:
+    steps, advantages, clip = samples.steps, samples.advantages, args.clip_coef
+    carry = steps.carry[:: sequence_length(args)]  # at the start of each sequence
+    log_probs, values, _ = model.replace(params=params).outputs(steps.obs, carry, steps.starts)
+    log_ratios = log_prob_of(steps.actions, log_probs) - steps.log_probs
+    ratios = jnp.exp(log_ratios)
+    if args.norm_adv and len(advantages) > 1:
+        advantages = (advantages - advantages.mean()) / (advantages.std(ddof=1) + 1e-8)
+    clipped = jnp.clip(ratios, 1 - clip, 1 + clip)
+    policy_loss = -jnp.minimum(ratios * advantages, clipped * advantages).mean()
+
+    errors = (values - samples.returns) ** 2
+    if args.clip_vloss:
+        held = steps.values + jnp.clip(values - steps.values, -clip, clip)
+        errors = jnp.maximum(errors, (held - samples.returns) ** 2)
+    value_loss = errors.mean() / 2
+    entropy = -jnp.sum(jnp.exp(log_probs) * log_probs, axis=(1, 2)).mean()
+    return policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy, {
+        "losses/policy_loss": policy_loss,
+        "losses/value_loss": value_loss,
+        "losses/entropy": entropy,
+        "losses/old_approx_kl": -log_ratios.mean(),
+        "losses/approx_kl": jnp.mean(ratios - 1 - log_ratios),
+        "losses/clipfrac": jnp.mean(ratios != clipped),
+    }
+
+
+def learning_rate_at(args: Args, progress: Any) -> Any:
+    return args.learning_rate * (1 - progress) if args.anneal_lr else args.learning_rate
+
+
+@frugalrl.jit_update
+def update(args: Args, state: State, rollout: Transition, progress: float) -> tuple[State, Any]:
+    """Advantages, epochs and minibatches. `progress` goes from 0 to 1 over the run."""
+    state, rewards = scale_rewards(args, state, rollout)
+    advantages = gae(args, rollout, rewards)
+    returns = advantages + rollout.values
+    samples = jax.tree.map(  # row t * envs + e is step t of environment e
+        lambda x: x.reshape(rewards.size, *x.shape[2:]), Samples(rollout, advantages, returns)
+    )
+    sequences = jnp.arange(rewards.size).reshape(rewards.shape).T.reshape(-1, sequence_length(args))
+    optimizer = make_optimizer(args, learning_rate_at(args, progress))
+
+    def gradient_step(state: State, rows: jax.Array) -> tuple[State, Any]:
+        model, minibatch = state.model, jax.tree.map(lambda x: x[rows], samples)
+        grads, metrics = jax.grad(ppo_loss, has_aux=True)(model.params, args, model, minibatch)
+        updates, opt_state = optimizer.update(grads, state.opt_state)
+        model = model.replace(params=optax.apply_updates(model.params, updates))
+        return state.replace(model=model, opt_state=opt_state), metrics
+
+    def epoch(state: State, _: None) -> tuple[State, Any]:
+        key, order_key = jax.random.split(state.key)
+        order = jax.random.permutation(order_key, sequences).reshape(args.num_minibatches, -1)
+        return jax.lax.scan(gradient_step, state.replace(key=key), order)
+
+    state, metrics = jax.lax.scan(epoch, state, length=args.update_epochs)
+    metrics = jax.tree.map(jnp.mean, metrics)
+    metrics["losses/explained_variance"] = 1 - advantages.var() / jnp.maximum(returns.var(), 1e-12)
+    # Only now, so that the ratios above start at 1.
+    pixels = state.model.pixels.including(jax.tree.map(to_float, samples.steps.obs))
+    return state.replace(model=state.model.replace(pixels=pixels)), metrics
+
+
+@jax.jit
+def act(model: Model, obs: Any, carry: Any, starts: Any, noise: Any) -> tuple[Any, ...]:
+    """Actions, their log-probabilities, values and the new carry. Gumbel noise makes a sample."""
+    log_probs, values, carry = model.outputs(obs, carry, starts)
+    actions = jnp.argmax(log_probs + noise, axis=2)
+    return actions, log_prob_of(actions, log_probs), values, carry
+
+
+@partial(jax.jit, static_argnames="args")
+def policy(args: Args, model: Model, obs: Any, key: jax.Array, carry: Any) -> tuple[Any, Any]:
+    """Sampled actions in an evaluation, and the new carry. The library clears it at each start."""
+    log_probs, _, carry = model.outputs(obs, carry, jnp.zeros(len(carry), bool))
+    return jax.random.categorical(key, log_probs), carry
+
+
+@dataclass
+class Actor:
+    """What acting carries from step to step. All of it is in the checkpoints."""
+
+    rng: np.random.Generator
+    carry: np.ndarray
+
+
+def init_actor(args: Args, envs: Envs) -> Actor:
+    return Actor(rng=np.random.default_rng([args.seed, 1]), carry=init_carry(args, envs.num_envs))
+
+
+def collect(args: Args, envs: Envs, model: Model, actor: Actor, step: int) -> Transition:
+    starts, carry = envs.starts, actor.carry
+    shape = (envs.num_envs, len(envs.choices), max(envs.choices))
+    noise = actor.rng.gumbel(size=shape).astype(np.float32)
+    outputs = act(model, envs.obs, carry, starts, noise)
+    actions, log_probs, values, actor.carry = map(np.asarray, outputs)
+    new = envs.step(actions)
+
+    # Only death is worth 0. Where a resume cuts an episode off, the last value stands in.
+    next_values = values
+    is_last = (step // envs.num_envs + 1) % args.num_steps == 0
+    if is_last or new.truncated.any():
+        next_values = act(model, new.next_obs, actor.carry, np.zeros_like(starts), noise)[2]
+    return Transition(
+        obs=new.obs,
+        starts=starts,
+        carry=carry,
+        actions=actions,
+        log_probs=log_probs,
+        values=values,
+        rewards=new.rewards,
+        end_values=np.where(new.terminated, 0, next_values),
+    )
+
+
+def make_envs(args: Args, **options: Any) -> Envs:
+    """For training, evaluation and videos alike. `options` are their number, seed and so on."""
+    return frugalrl.make_envs(
+        args.env_id,
+        actions="choices",
+        episodic_life=args.episodic_life,
+        frame_size=args.frame_size,
+        frame_stack=args.frame_stack,
+        **options,
+    )
+
+
+def make_rollout(args: Args, spec: Spec) -> frugalrl.Rollout:
+    number = ArraySpec(dtype=np.float32)
+    columns = Transition(
+        obs=spec.obs,
+        starts=ArraySpec(dtype=bool),
+        carry=ArraySpec(init_carry(args, 1).shape[1:]),
+        actions=spec.action,
+        log_probs=number,
+        values=number,
+        rewards=number,
+        end_values=number,
+    )
+    return frugalrl.Rollout(columns, num_steps=args.num_steps, num_envs=args.num_envs)
+
+
+ALGORITHM = frugalrl.Algorithm(
+    make_envs=make_envs,
+    make_store=make_rollout,
+    init_state=init_state,
+    update=update,
+    policy=policy,
+    init_carry=init_carry,
+)
+
+
+def train(args: Args) -> None:
+    with frugalrl.open_run(args, ALGORITHM) as run:
+        state = run.state(init_state)  # new, or from the checkpoint
+        rollout = run.store("rollout", make_rollout(args, run.spec))
+        actors = run.actors(init_actor, collect)
+
+        while run.keep_going(state):  # logs, evaluates and saves when it is time to
+            rollout.add_steps(actors.collect(state.model))
+            for batch in rollout.batches():  # one, when it is full
+                progress = run.updates * batch.rewards.size / args.total_timesteps
+                state, metrics = update(args, state, batch, progress)
+                run.log(metrics)
+                run.log({"charts/learning_rate": learning_rate_at(args, progress)}, average=False)
+
+
+if __name__ == "__main__":
+    frugalrl.main(Args, PRESETS, train, algorithm=ALGORITHM)
