@@ -1,13 +1,16 @@
 import inspect
+import json
 import re
+from pathlib import Path
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, run_script
 
 import a3c_pseudocount
 import ddpg
 import dqn_atari
 import frugalrl
+import ppo
 import ppo_continuous
 import sac
 import sbeed
@@ -25,10 +28,21 @@ def test_python_examples_run(page):
     exec(example, {})
 
 
+def test_the_page_on_ones_own_environment_trains_an_agent(capsys):
+    page = read("docs/your-own-environment.md")
+    Path("corridor.py").write_text(*re.findall(r"```python\n(.*?)```", page, re.S))
+    for script, flags in re.findall(r"^python -m (\w+) (.*)", page, re.M):
+        run_script(ROOT / f"{script}.py", flags)
+    result = json.loads(capsys.readouterr().out.splitlines()[-1])
+    assert result["success"] == 1
+    assert min(result["lengths"]) == 8
+
+
 @pytest.mark.parametrize(
     ("script", "pages"),
     [
         (dqn_atari, "dqn"),
+        (ppo, "ppo-discrete"),
         (ppo_continuous, "ppo"),
         (ddpg, "ddpg"),
         (td3, "ddpg td3"),
@@ -45,13 +59,20 @@ def test_every_flag_is_in_the_docs(script, pages):
 
 @pytest.mark.parametrize(
     ("script", "heading"),
-    [(dqn_atari, "DQN"), (ppo_continuous, "PPO"), (ddpg, "DDPG"), (td3, "TD3"), (sac, "SAC")],
+    [
+        (dqn_atari, "DQN"),
+        (ppo, "for discrete"),
+        (ppo_continuous, "for continuous"),
+        (ddpg, "DDPG"),
+        (td3, "TD3"),
+        (sac, "SAC"),
+    ],
 )
 def test_the_cleanrl_page_has_each_flag_that_the_preset_changes(script, heading):
     sections = read("docs/coming-from-cleanrl.md").split("\n### ")[1:]
     (section,) = [text for text in sections if heading in text.splitlines()[0]]
     rows = re.findall(r"^\| `(--[a-z-]+)` \|", section, re.M)
-    assert set(rows) == {flag(name) for name in script.PRESETS["cleanrl"]}
+    assert set(rows) == {flag(name) for name in script.PRESETS["cleanrl"].keys() - {"on_atari"}}
 
 
 def test_the_resuming_page_names_each_flag_that_is_not_kept():
@@ -80,7 +101,7 @@ def test_every_member_of_a_run_is_in_the_reference():
     assert set(rows) == public_members(frugalrl.TrainingRun)
 
 
-@pytest.mark.parametrize("name", ["Algorithm", "Envs", "Step", "Spec", "Rollout"])
+@pytest.mark.parametrize("name", ["Algorithm", "Envs", "Step", "Spec", "Layout", "Rollout"])
 def test_every_member_is_in_the_reference(name):
     named = names_in_the_reference() | names_in_the_reference("envs.")
     assert public_members(getattr(frugalrl, name)) <= named
