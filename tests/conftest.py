@@ -15,6 +15,7 @@ os.environ |= {
     "WANDB__DISABLE_MACHINE_INFO": "true",
 }
 os.environ.pop("DISPLAY", None)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each script would compile the library again
 
 # Compiling is most of the suite's time, and these more than halve it. The Pong run goes without.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"

@@ -41,6 +41,7 @@ def test_a_function_takes_arguments_and_wrappers_and_so_do_remakes():
         *[("8", 8), ("-1e-3", -0.001), ("TRUE", True), ("false", False), ("None", None)],
         *[("[1,2.5]", [1, 2.5]), ("[[true],[red, 'a b']]", [[True], ["red", "a b"]]), ("[]", [])],
         *[("4x4", "4x4"), ("maps/a=b.txt", "maps/a=b.txt"), ("", ""), ("'8'", "8"), ("007", "007")],
+        *[("(3,4)", (3, 4)), ("{'a':1}", {"a": 1}), ("red,blue", "red,blue"), ("'1,2'", "1,2")],
     ],
 )
 def test_arguments_are_read_as_their_types(text, value):
@@ -54,6 +55,8 @@ def test_arguments_are_read_as_their_types(text, value):
         ("user_envs:Settable", dict(env_kwargs=("size",)), "such as size=8"),
         ("user_envs:Settable", dict(env_kwargs=("a=1", "a=2")), "a twice"),
         ("user_envs:Settable", dict(env_kwargs=("a=[1,",)), "a list as one word"),
+        ("user_envs:Settable", dict(env_kwargs=("a=1,b=2",)), "a word of its own"),
+        ("user_envs:Settable", dict(env_kwargs=("a=1,000",)), "write a list as"),
         ("user_envs:Sign", dict(env_kwargs=("a=1",)), "--env-kwargs do not fit"),
         ("user_envs:Fragile-v0", dict(env_kwargs=("a=1",)), "--env-kwargs do not fit"),
         ("user_envs:doubled", {}, "--env-kwargs do not fit.*missing"),

@@ -84,6 +84,12 @@ def test_lists_as_people_and_sweeps_type_them(flags):
     assert (args.frame_size, args.run_dir) == ((162, 288), "a,x")
 
 
+def test_a_repeated_flag_of_words_loses_none():
+    args = parse("--env-kwargs a=1 b=2 --seed 3 --env_kwargs=c=-4 --log-info x --env-kwargs d=")
+    assert (args.env_kwargs, args.log_info) == (("a=1", "b=2", "c=-4", "d="), ("x",))
+    assert args.seed == 3
+
+
 def test_flags_override_the_preset_on_either_side():
     args = parse("--num-envs 3 --preset=cleanrl --dueling")
     assert (args.num_envs, args.dueling, args.learning_starts) == (3, True, 80_000)

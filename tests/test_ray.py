@@ -24,12 +24,17 @@ from tiny_envs import Counter
 
 
 class Paid(Counter):
+    def __init__(self, file):
+        super().__init__()
+        self.file = Path(file)
+
     def step(self, action):
         self.time += 1
-        return self.observe(), float(Path("data/pay").read_text()), False, False, {}
+        return self.observe(), float(self.file.read_text()), False, False, {}
 
 
-gymnasium.register("Paid-v0", Paid)
+def halved(env):
+    return gymnasium.wrappers.TransformReward(env, lambda reward: reward / 2)
 """
 
 
@@ -92,9 +97,10 @@ def test_an_edited_script_trains_through_a_hung_actor_a_lost_node_and_a_kill(clu
     Path("game.py").write_text(GAME)
     shutil.copy(ROOT / "tests/tiny_envs.py", ".")
     Path("data").mkdir()
-    Path("data/pay").write_text("0.25")
+    Path("data/pay").write_text("0.5")
     flags = (
-        f"--env-id game:Paid-v0 {TINY} --eval-interval 0 --num-envs 2 --train-frequency 8 "
+        "--env-id game:Paid --env-kwargs file=data/pay --env-wrappers game:halved "
+        f"{TINY} --eval-interval 0 --num-envs 2 --train-frequency 8 "
         "--buffer-size 1e5 --log-interval 64 --checkpoint-seconds 0.5 --run-dir run"
     )
     on_ray = (

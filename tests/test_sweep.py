@@ -55,7 +55,9 @@ def test_an_edited_copy_with_its_own_environment_is_swept_tracked_and_reported(c
     edited = source.replace("    gamma: Fraction", "    mine: int = 0\n    gamma: Fraction")
     Path("my code/mine.py").write_text(edited)
     shutil.copy(ROOT / "tests/tiny_envs.py", "my code/beside.py")
-    flags = "--env-id beside:Aim-v0 --hidden-sizes 4 --batch-size 64 --total-timesteps 64"
+    Path("my code/game.py").write_text("import beside\ndef make(top): return beside.Aim(top)")
+    flags = "--env-id game:make --env-kwargs top=1"  # the report cannot play it without that
+    flags += " --hidden-sizes 4 --batch-size 64 --total-timesteps 64"
     line = f"'my code/mine.py' --grid mine=10,9 --out lr --track --eval-episodes 7 -- {flags}"
     assert run_sweep(f"{line} --eval-interval 0") == 0
 

@@ -46,6 +46,8 @@ def parse(args_type: type[ArgsT], defaults: Mapping[str, Any], argv: Sequence[st
     switches = {flag(name) for name, hint in hints.items() if hint is bool}
     lists = {flag(name) for name, hint in hints.items() if _is_list_of_numbers(hint)}
     argv = _unfold_lists(_fold_switches(argv, switches), lists)
+    for name in ("env_kwargs", "env_wrappers", "log_info"):
+        argv = _gather(argv, flag(name))
     return tyro.cli(args_type, args=argv, default=default, registry=registry)
 
 
@@ -84,3 +86,19 @@ def _unfold_lists(argv: Sequence[str], lists: set[str]) -> list[str]:
                 raise UsageError(f"{name} {values}: is that one number or several? Use spaces.")
             unfolded += re.findall(r"[^\s,x()\[\]]+", values)
     return unfolded
+
+
+def _gather(argv: Sequence[str], name: str) -> list[str]:
+    """Turn `--name a --name b` into `--name a b`. Of a repeated flag, tyro keeps only the last."""
+    others: list[str] = []
+    gathered: list[str] = []
+    is_its = False
+    for word in argv:
+        if word.startswith("--"):
+            typed, _, value = word.partition("=")
+            if is_its := typed.replace("_", "-") == name:
+                gathered = gathered or [name]
+                gathered += [value] if value else []
+                continue
+        (gathered if is_its else others).append(word)
+    return others + gathered

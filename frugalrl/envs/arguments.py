@@ -3,6 +3,7 @@
 import ast
 import importlib
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -21,6 +22,11 @@ def parse_kwargs(words: Sequence[str]) -> dict[str, Any]:
             raise UsageError(f"--env-kwargs takes words such as size=8, not {word!r}")
         if key in kwargs:
             raise UsageError(f"--env-kwargs has {key} twice")
+        if text[:1] not in "[({'\"" and re.search(r"[,\s]\w+=|^[-\d.]+,[-\d.,]*$", text):
+            raise UsageError(
+                f"--env-kwargs {word}: give each argument as a word of its own, write a list as "
+                f"{key}=[1,2], or put quotes around text, as in \"{key}='a,b'\""
+            )
         try:
             kwargs[key] = _value(text)
         except SyntaxError as error:
@@ -61,14 +67,15 @@ def load_wrapper(word: str) -> Callable[..., Any]:
 def _value(text: str) -> Any:
     if text.lower() in _NAMED_VALUES:
         return _NAMED_VALUES[text.lower()]
-    if text.startswith("["):
+    if text.startswith(("[", "(")):
         node = ast.parse(text, mode="eval").body
-        if not isinstance(node, ast.List):
+        if not isinstance(node, ast.List | ast.Tuple):
             raise SyntaxError(text)
-        return [_value(ast.get_source_segment(text, item) or "") for item in node.elts]
+        items = [_value(ast.get_source_segment(text, item) or "") for item in node.elts]
+        return items if isinstance(node, ast.List) else tuple(items)
     try:
         value = ast.literal_eval(text)
     except (ValueError, SyntaxError, TypeError):
         return text
     is_number = isinstance(value, int | float) and "#" not in text
-    return value if is_number or text == "None" or isinstance(value, str) else text
+    return value if is_number or text == "None" or isinstance(value, str | dict) else text

@@ -33,6 +33,8 @@ def open_run(args: AlgorithmArgs, algorithm: Algorithm) -> Iterator["TrainingRun
 
     However the block ends, short of an error, the run then evaluates, saves and sums up.
     """
+    if args.env_processes > args.num_envs:
+        errors.warn(f"--env-processes {args.env_processes} is more than --num-envs can use")
     with ExitStack() as stack:
         count = algorithm.workers.count(args) if algorithm.workers else 1
         seeds = [args.seed, *((args.seed, 0, worker) for worker in range(1, count))]
