@@ -1,5 +1,5 @@
 import pytest
-from helpers import command, parse
+from helpers import command, parse, train
 
 from frugalrl import UsageError
 
@@ -88,6 +88,13 @@ def test_a_repeated_flag_of_words_loses_none():
     args = parse("--env-kwargs a=1 b=2 --seed 3 --env_kwargs=c=-4 --log-info x --env-kwargs d=")
     assert (args.env_kwargs, args.log_info) == (("a=1", "b=2", "c=-4", "d="), ("x",))
     assert args.seed == 3
+
+
+def test_an_environments_argument_replaces_only_the_stored_one_of_its_key():
+    train("--env-id user_envs:Settable --env-kwargs a=1 b=2 --total-timesteps 8 --eval-episodes 0")
+    assert parse("--evaluate run --env-kwargs c=3 a=0").env_kwargs == ("a=0", "b=2", "c=3")
+    assert parse("--run-dir run --env-kwargs b=2").env_kwargs == ("a=1", "b=2")
+    assert parse("--evaluate run --env-kwargs").env_kwargs == ()
 
 
 def test_flags_override_the_preset_on_either_side():

@@ -185,4 +185,18 @@ def test_clock_charges_the_innermost_phase(monkeypatch):
     ],
 )
 def test_advice_names_a_flag_for_the_longest_phase(phase, flags, remedy):
-    assert remedy in timing.advice(dict.fromkeys(timing.PHASES, 1) | {phase: 2}, parse(flags))
+    seconds = dict.fromkeys(timing.PHASES, 1) | {phase: 2}
+    assert remedy in timing.advice(seconds, parse(flags), "envpool")
+
+
+@pytest.mark.parametrize(
+    ("seconds", "said"),
+    [
+        ({"updates": 2, "other": 1, "warm-up": 9}, "in updates: a larger --train-frequency"),
+        ({"updates": 1, "other": 2}, "frugalrl.timed"),
+        ({"updates": 1, "bonus": 2}, "cut the time in bonus."),
+        ({"environments": 0.001, "warm-up": 9}, "the warm-up"),
+    ],
+)
+def test_the_advice_is_about_the_longest_phase(seconds, said):
+    assert said in timing.advice(seconds, parse(), "envpool")

@@ -1,6 +1,7 @@
 """From the words of a command line to a script's `Args`."""
 
 import argparse
+import dataclasses
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, get_type_hints
@@ -8,7 +9,7 @@ from typing import Any, get_type_hints
 import tyro
 
 from frugalrl.errors import UsageError
-from frugalrl.flags import ArgsT, flag, whole_number
+from frugalrl.flags import AlgorithmArgs, ArgsT, flag, whole_number
 
 
 def peek(argv: Sequence[str], name: str) -> str | None:
@@ -48,7 +49,16 @@ def parse(args_type: type[ArgsT], defaults: Mapping[str, Any], argv: Sequence[st
     argv = _unfold_lists(_fold_switches(argv, switches), lists)
     for name in ("env_kwargs", "env_wrappers", "log_info"):
         argv = _gather(argv, flag(name))
-    return tyro.cli(args_type, args=argv, default=default, registry=registry)
+    args: Any = tyro.cli(args_type, args=argv, default=default, registry=registry)
+    if isinstance(default, AlgorithmArgs) and default.env_kwargs and args.env_kwargs:
+        args = dataclasses.replace(args, env_kwargs=_by_key(default.env_kwargs, args.env_kwargs))
+    return args
+
+
+def _by_key(earlier: Sequence[str], typed: Sequence[str]) -> tuple[str, ...]:
+    """Each KEY=VALUE replaces only the earlier one with that key."""
+    words = {word.partition("=")[0]: word for word in [*earlier, *typed]}
+    return tuple(words.values())
 
 
 def _is_list_of_numbers(hint: Any) -> bool:

@@ -127,9 +127,13 @@ def table(seconds: Mapping[str, float]) -> Table:
 
 
 def advice(seconds: Mapping[str, float], args: RunArgs, backend: str) -> str:
-    phase = max(_REMEDIES, key=lambda name: seconds.get(name, 0))
+    phase = max(seconds.keys() - {"warm-up"}, key=seconds.__getitem__)
+    if seconds[phase] < 0.01 * seconds.get("warm-up", 0):
+        return "Nearly all of the time was the warm-up."
+    if phase == "other":
+        return 'The loop itself took longest. frugalrl.timed("name") measures a part.'
     is_serial = phase == "environments" and backend == "gymnasium"
-    for name, remedy in _GYMNASIUM_REMEDIES if is_serial else _REMEDIES[phase]:
+    for name, remedy in _GYMNASIUM_REMEDIES if is_serial else _REMEDIES.get(phase, []):
         if getattr(args, name, False) is not False:
             return f"To go faster, cut the time in {phase}: {remedy.format(flag(name))}."
     return f"To go faster, cut the time in {phase}."
