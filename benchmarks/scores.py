@@ -20,12 +20,15 @@ class Case(NamedTuple):
     episodes: int = 100
 
 
-FETCH = "--env-id FetchReach-v4 --total-timesteps 30000"
+FETCH = (
+    "--env-id FetchReach-v4 --total-timesteps 30000 --gamma 0.95 --learning-starts 1000 "
+    "--hidden-sizes 128 128 --batch-size 128"
+)
 HIDDEN = "--env-id synthetic_envs:CartPoleWithoutVelocities --total-timesteps 300000"
 CASES = {
     "minigrid": Case("dqn_atari", "--env-id MiniGrid-Empty-8x8-v0 --total-timesteps 200000"),
-    "fetch-her": Case("td3", f"{FETCH} --her", "charts/success"),
-    "fetch": Case("td3", FETCH, "charts/success"),
+    "fetch-her": Case("sac", f"{FETCH} --her", "charts/success"),
+    "fetch": Case("sac", FETCH, "charts/success"),
     "ppo-cartpole": Case("ppo", ""),
     "ppo-acrobot": Case("ppo", "--env-id Acrobot-v1"),
     "ppo-lander": Case("ppo", "--env-id LunarLander-v3 --total-timesteps 1e6"),
