@@ -51,7 +51,7 @@ def with_room_for_compiled_code():
     """Each program takes memory maps, and a process crashes when it has used up Linux's 65,530."""
     yield
     maps = Path("/proc/self/maps")
-    if maps.exists() and maps.read_text().count("\n") > 25_000:
+    if maps.exists() and maps.read_text().count("\n") > 40_000:
         jax.clear_caches()
         gc.unfreeze()  # what each `frugalrl.main` has frozen
         gc.collect()

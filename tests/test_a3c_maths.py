@@ -209,7 +209,7 @@ def samples_of(rounds, flags=""):
     for marks in rounds:
         played = [
             a3c.Played(
-                step=Step([next(time)], [0], None, None, no, no, []),
+                step=Step(np.array([next(time)]), [0], None, None, no, no, []),
                 next_values=np.full(1, 4.0),
                 is_highscore=[mark == "!"],
                 lost_life=[mark == "x"],

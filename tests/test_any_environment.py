@@ -84,10 +84,10 @@ def test_masks_hold_in_sbeed():
 def test_a_picture_and_a_vector_are_learned_together_and_the_picture_stays_small(monkeypatch):
     types = set()
     spy_on_update(monkeypatch, lambda batch, _: types.add(batch.obs["camera"].dtype))
-    run = train(flags_for(dqn, "PictureAndVector", "--total-timesteps 8000"))
+    run = train(flags_for(dqn, "PictureAndVector", "--total-timesteps 6000 --frame-size 32"))
     assert score(run) >= 9
     assert types == {np.dtype(np.uint8)}
-    assert column(run, "replay/bytes")[-1] / column(run, "replay/size")[-1] < 400  # of 12,288
+    assert column(run, "replay/bytes")[-1] / column(run, "replay/size")[-1] < 200  # of 3,072
 
 
 def test_a3c_pays_its_bonus_for_the_picture_of_a_dict_and_resumes_with_its_histories():
@@ -97,14 +97,18 @@ def test_a3c_pays_its_bonus_for_the_picture_of_a_dict_and_resumes_with_its_histo
 
 
 @each(ppo_continuous, ddpg, td3, sac, sbeed)
-def test_continuous_scripts_convolve_the_picture_of_a_dict(script):
-    flags = flags_for(script, "AimAtPicture", "--total-timesteps 192 --eval-episodes 2")
-    first = checkpoints(train_until(64, flags, script=script))[0]
-    last = checkpoints(train(flags, script=script))[0]
-    before, after = (np.load(saved.path / "state.npz") for saved in (first, last))
-    kernel = "model/params/params/Conv_0/kernel"
-    assert after[kernel].shape == (8, 8, 3, 16)
-    assert not np.array_equal(before[kernel], after[kernel])
+def test_continuous_scripts_convolve_the_picture_of_a_dict(script, monkeypatch):
+    kernels = []
+
+    def note_kernel(batch, result):
+        kernels.append(np.array(result[0].model.params["params"]["Conv_0"]["kernel"]))
+
+    spy_on_update(monkeypatch, note_kernel, script)
+    more = "--total-timesteps 128 --eval-episodes 2"
+    more += " --updates-per-call 2 --updates-per-step 0.25" * (script is not ppo_continuous)
+    train(flags_for(script, "AimAtPicture", more), script=script)
+    assert kernels[0].shape == (8, 8, 3, 16)
+    assert not np.array_equal(kernels[0], kernels[-1])
 
 
 @pytest.mark.parametrize("shape", [(30, 16), (85, 45, 3), (7, 7, 20)])
@@ -139,7 +143,7 @@ def test_trains(script, env):
 
 def test_neither_the_global_generators_nor_processes_change_a_run():
     variants = ["", "", "--env-processes 2", "--seed 2"]
-    runs = [train(flags_for(dqn, "BothRandoms", x), f"run{n}") for n, x in enumerate(variants)]
+    runs = [train(flags_for(dqn, "BothRandoms", x)).rename(str(n)) for n, x in enumerate(variants)]
     first, again, in_processes, other_seed = (summary(run)["state_digest"] for run in runs)
     assert first == again == in_processes != other_seed
 
@@ -201,7 +205,7 @@ def test_the_advice_for_a_slow_simulator_names_processes(capsys):
 
 def test_hindsight_learns_a_sparse_reward():
     more = "--her --total-timesteps 4000 --hidden-sizes 64 64 --batch-size 64 --gamma 0.8"
-    run = train(flags_for(td3, "SparseReach", f"{more} --eval-episodes 40"), script=td3)
+    run = train(flags_for(sac, "SparseReach", f"{more} --eval-episodes 40"), script=sac)
     assert np.mean(column(run, "charts/success")[:40]) < 0.3
     assert column(run, "eval/success")[-1] >= 0.8
 

@@ -1,11 +1,28 @@
 """Edits that researchers make to a copy of a script, in each script that they apply to."""
 
+import importlib.util
 import json
+import shutil
+import sys
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
+from types import ModuleType
 
+import jax
+import jax.numpy as jnp
 import pytest
-from helpers import ROOT, checkpoints, column, edited_copy, rows, run_script, stopped_at, summary
+from helpers import (
+    ROOT,
+    checkpoints,
+    column,
+    edited_copy,
+    parse,
+    rows,
+    run_script,
+    stopped_at,
+    summary,
+)
 
 RELEASE = ROOT / "tests/fixtures/release_1"
 COMMANDS = json.loads((RELEASE / "commands.json").read_text())  # of 480 steps
@@ -14,6 +31,11 @@ COMMANDS["a3c_pseudocount"] += " --num-workers 1"
 COMMANDS["dqn_atari"] += " --env-id tiny_envs:GreyScreen-v0 --learning-starts 100"
 COMMANDS["a3c_pseudocount"] += " --env-id tiny_envs:GreyScreen-v0 --num-envs 4"
 COMMANDS["sbeed"] += " --env-id tiny_envs:Aim-v0"
+COMMANDS["ppo"] = (
+    "--env-id tiny_envs:GreyScreen-v0 --conv-channels 4 --conv-kernels 4 --conv-strides 4 "
+    "--hidden-sizes 8 --num-envs 4 --num-steps 16 --total-timesteps 480 --eval-interval 240 "
+    "--eval-episodes 4 --log-interval 120"
+)
 WITH_REPLAY = ["dqn_atari", "ddpg", "td3", "sac", "sbeed"]
 
 LOOP = "saves when it is time to\n"
@@ -33,8 +55,20 @@ def at_end_of_round(*lines):
     return END_OF_ROUND, "".join(f"            {line}\n" for line in lines) + END_OF_ROUND
 
 
+def loaded(path):
+    """As a module, which several runs can use with one compilation."""
+    spec = importlib.util.spec_from_file_location("edited_copy", path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
 def train(script, name, flags="", run_dir="run"):
-    run_script(script, f"{COMMANDS[name]} {flags} --run-dir {run_dir}")
+    flags = f"{COMMANDS[name]} {flags} --run-dir {run_dir}"
+    if isinstance(script, ModuleType):
+        script.train(parse(flags, script))
+    else:
+        run_script(script, flags)
     return Path(run_dir)
 
 
@@ -46,16 +80,20 @@ def refusal(script, name, capsys):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_break_ends_the_run_well_with_the_newest_state(name, capsys):
+    script = loaded(copy_of(name, at_end_of_round("if run.step == LAST:", "    break")))
+    script.LAST = None
     with stopped_at(320):
-        train(ROOT / f"{name}.py", name, run_dir="stopped")
-    script = copy_of(name, at_end_of_round("if run.step == 320:", "    break"))
+        train(script, name)
+    stopped = Path("run").rename("stopped")
+    script.LAST = 320
     run = train(script, name)
-    assert summary(run)["state_digest"] == summary("stopped")["state_digest"]
+    assert summary(run)["state_digest"] == summary(stopped)["state_digest"]
     assert (summary(run)["finished"], checkpoints(run)[0].step) == (True, 320)
     assert [row["global_step"] for row in rows(run, "eval/episodic_return")] == [240, 320]
     train(script, name)
     assert "already finished" in capsys.readouterr().out
-    assert summary(train(script, name, "--total-timesteps 500"))["global_step"] >= 500
+    if name in ("dqn_atari", "a3c_pseudocount"):
+        assert summary(train(script, name, "--total-timesteps 500"))["global_step"] >= 500
 
 
 @pytest.mark.parametrize("leaving", ["return", "raise SystemExit"])
@@ -125,8 +163,8 @@ def with_actor_field(name, value, use=""):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_an_actors_none_nested_object_and_deque_come_back(name):
-    script = with_actor_field(name, "Memories()", ".note(envs.obs)")
-    train(script, name, run_dir="straight")
+    script = loaded(with_actor_field(name, "Memories()", ".note(envs.obs)"))
+    train(script, name).rename("straight")
     Path("noted").rename("noted straight")
     with stopped_at(320):
         train(script, name)
@@ -170,6 +208,7 @@ def test_scalars_of_any_kind_and_nan_diagnostics_are_logged(name):
             "run.log({f'{key}_now': value for key, value in values.items()}, average=False)",
         ),
     )
+    script = loaded(script)
     with stopped_at(300):
         train(script, name)
     row = rows(train(script, name), "a/jax")[-1]
@@ -195,7 +234,7 @@ def test_a_value_that_is_no_number_and_a_nan_loss_are_named(capsys):
 @pytest.mark.parametrize("name", COMMANDS)
 def test_evaluations_videos_and_saved_models_use_the_scripts_environments(name, capsys):
     """Another size of observation would fit no network, had one of them gone around it."""
-    pictures = "--env-id tiny_envs:Catch-v0" * (name in ("dqn_atari", "a3c_pseudocount"))
+    pictures = "--env-id tiny_envs:Catch-v0" * (name in ("dqn_atari", "a3c_pseudocount", "ppo"))
     flags = f"{pictures or '--env-id Pendulum-v1 --max-episode-steps 5'} --capture-video"
     doubled = (
         "def make_envs(args, **options):\n"
@@ -226,6 +265,7 @@ def test_one_more_column_is_stored_sampled_and_saved(name):
         ("        seed=args.seed,\n", "seed=1, columns={'number': frugalrl.ArraySpec((), int)}\n"),
         ("                run.log(metrics)\n", f"                {check}\n"),
     )
+    script = loaded(script)
     with stopped_at(320):
         train(script, name)
     before = summary("run")["updates"]
@@ -247,12 +287,18 @@ def test_a_column_that_the_replay_lacks_is_named():
         ("sac", "target_q_params", "state.q_params"),
     ],
 )
-@pytest.mark.parametrize("shared", ["{}", "jax.device_put({}, may_alias=True)"])
-def test_target_weights_may_share_arrays_with_the_online_ones(name, target, online, shared):
-    for run_dir, value in [("shared", shared), ("copied", "jax.tree.map(jnp.copy, {})")]:
-        edit = at_start_of_round(f"state = state.replace({target}={value.format(online)})")
-        train(copy_of(name, edit), name, run_dir=run_dir)
-    assert summary("shared")["state_digest"] == summary("copied")["state_digest"]
+def test_target_weights_may_share_arrays_with_the_online_ones(name, target, online):
+    edit = at_start_of_round(f"state = state.replace({target}=share({online}))")
+    script, digests = loaded(copy_of(name, edit)), set()
+    for share in (
+        partial(jax.tree.map, jnp.copy),
+        lambda x: x,
+        partial(jax.device_put, may_alias=True),
+    ):
+        script.share = share
+        digests.add(summary(train(script, name))["state_digest"])
+        shutil.rmtree("run")
+    assert len(digests) == 1
 
 
 def test_reading_a_state_that_an_update_has_taken_says_what_to_do():

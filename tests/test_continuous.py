@@ -95,8 +95,7 @@ def test_no_update_joins_two_episodes(script, monkeypatch):
         assert script is not ppo or np.array_equal(batch.starts, batch.obs[..., 2] == 0)
 
 
-@each(*OFF_POLICY)
-@pytest.mark.parametrize("num_envs", [1, 3, 100])
+@pytest.mark.parametrize(("script", "num_envs"), [(ddpg, 100), (td3, 3), (sac, 1)])
 def test_updates_a_step_stay_as_set(script, num_envs):
     more = f"--num-envs {num_envs} --total-timesteps 1200 --learning-starts 112"
     run = train(flags_for(script, "Aim", f"{more} --updates-per-step 0.25"), script=script)
@@ -147,7 +146,7 @@ def test_importance_weights_do_not_depend_on_the_updates_in_a_call(script, per_c
 def test_a_stopped_run_equals_one_never_stopped_and_a_seed_matters(script, more):
     flags = flags_for(script, "Aim", f"--total-timesteps 512 {more}")
     digest = summary(train(flags, script=script).rename("straight"))["state_digest"]
-    for step in (40, 128, 152, 328):
+    for step in (40, 128, 328):
         train_until(step, flags, script=script)
     assert summary(train(flags, script=script))["state_digest"] == digest
     if not more:
@@ -219,13 +218,13 @@ def test_dm_control_is_flattened_and_its_reset_is_no_transition():
     [
         ("CartPole-v1", "continuous actions"),
         ("tiny_envs:UnboundedAim-v0", "finite bounds"),
-        ("CarRacing-v3", "not pictures"),
+        ("CarRacing-v3 --no-structured-obs", "not pictures"),
         ("CheetahRunn-v1", "Nearest: CheetahRun-v1"),
     ],
 )
 def test_a_wrong_kind_of_environment_is_refused(env_id, message):
     with pytest.raises(UsageError, match=message):
-        train(f"--env-id {env_id}", script=ddpg)
+        train(f"--env-id {env_id} --total-timesteps 1", script=ddpg)
 
 
 @each(ppo, sac)

@@ -134,7 +134,8 @@ def test_logged_returns_are_whole_raw_games_though_learning_sees_signs(monkeypat
     monkeypatch.setattr(Replay, "add_steps", lambda *a: rewards.extend(a[1].rewards) or add(*a))
     run = train(
         "--env-id SpaceInvadersNoFrameskip-v4 --preset laptop --num-envs 2 --end-e 1 "
-        "--total-timesteps 3000 --eval-interval 0 --conv-channels 1 1 --hidden-sizes 4"
+        "--total-timesteps 3000 --eval-interval 0 --conv-channels 1 1 --hidden-sizes 4 "
+        "--frame-size 8"
     )
     returns = column(run, "charts/episodic_return")
     assert len(rewards) == 3000

@@ -1,5 +1,5 @@
 import pytest
-from helpers import command, parse, train
+from helpers import ROOT, parse, run_script, train
 
 from frugalrl import UsageError
 
@@ -113,8 +113,10 @@ def test_flags_override_the_preset_on_either_side():
         ("--env-id tiny_envs:Const-v0 --capture-video", "--capture-video"),
     ],
 )
-def test_bad_input_exits_2_with_a_message_and_writes_nothing(flags, message, tmp_path):
-    _, stderr = command(flags, expect=2)
+def test_bad_input_exits_2_with_a_message_and_writes_nothing(flags, message, tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        run_script(ROOT / "dqn_atari.py", flags)
+    stderr = capsys.readouterr().err
     assert message in stderr
     assert "Traceback" not in stderr
     assert not list(tmp_path.iterdir())

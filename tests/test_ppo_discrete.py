@@ -78,7 +78,8 @@ def test_a_time_limit_is_not_death(monkeypatch):
 def test_a_stop_in_mid_rollout_changes_nothing():
     flags = f"--env-id user_envs:Recall {SMALL} --recurrent --total-timesteps 512"
     train_until(8 * 20, flags, script=ppo)
-    resumed, straight = train(flags, script=ppo), train(flags, "straight", ppo)
+    resumed = train(flags, script=ppo).rename("resumed")
+    straight = train(flags, script=ppo)
     assert summary(resumed)["state_digest"] == summary(straight)["state_digest"]
 
 

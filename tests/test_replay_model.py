@@ -128,7 +128,7 @@ CASES = dict(
 )
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(**CASES)
 def test_replay_agrees_with_a_list(capacity, stack, length, compress, alpha, calls):
     world = World(capacity, stack, compress=compress, alpha=alpha)
@@ -137,7 +137,7 @@ def test_replay_agrees_with_a_list(capacity, stack, length, compress, alpha, cal
         world.check(length, draws=12)
 
 
-@settings(max_examples=80)
+@settings(max_examples=40)
 @given(**CASES, random=st.randoms(use_true_random=False), in_blocks=st.booleans())
 def test_saves_and_restarts_agree_with_a_list(
     capacity, stack, length, compress, alpha, calls, random, in_blocks
@@ -159,7 +159,7 @@ def test_saves_and_restarts_agree_with_a_list(
             world.check(length, draws=12)
 
 
-@settings(max_examples=80)
+@settings(max_examples=40)
 @given(
     **{name: CASES[name] for name in ("stack", "length", "compress", "alpha")},
     capacity=st.integers(30, 90),

@@ -40,14 +40,15 @@ def test_pong_from_the_command_line_to_an_evaluated_model(monkeypatch):
     monkeypatch.delenv("NPROC")
     flags = (
         "--env-id ALE/Pong-v5 --num-envs 2 --total-timesteps 600 --learning-starts 400 "
-        "--max-episode-steps 150 --eval-episodes 2 --capture-video --log-interval 100"
+        "--max-episode-steps 150 --eval-episodes 2 --capture-video --log-interval 100 "
+        "--preset laptop"
     )
     stdout, stderr = command(flags)
     (run,) = Path("runs").iterdir()
     assert run.name.startswith("dqn_atari__ALE-Pong-v5__1__")
     assert "sticky actions 0.25" in stdout
     assert "step 600/600" in stdout
-    assert "To go faster" in stdout
+    assert "Where the time went" in stdout
     assert "\x1b" not in stdout
     assert "Warning" not in stderr
 

@@ -161,9 +161,6 @@ def test_blank_sequences_have_the_shapes_and_types_of_real_ones():
     assert [(x.shape, x.dtype) for x in blank] == [(x.shape, x.dtype) for x in real]
 
 
-@pytest.mark.parametrize(
-    ("env_id", "message"), [("UnboundedAim-v0", "finite bounds"), ("Catch-v0", "not pictures")]
-)
-def test_a_wrong_kind_of_environment_is_refused(env_id, message):
-    with pytest.raises(UsageError, match=message):
-        train(f"--env-id tiny_envs:{env_id}", script=sbeed)
+def test_unbounded_actions_are_refused():
+    with pytest.raises(UsageError, match="finite bounds"):
+        train("--env-id tiny_envs:UnboundedAim-v0 --total-timesteps 1", script=sbeed)

@@ -70,7 +70,9 @@ def test_a_command_of_the_first_release_is_told_where_its_run_is(name, capsys):
     shutil.copytree(RELEASE / "runs", "runs")
     (run,) = Path("runs").glob(f"{name}__*")
     run_script(ROOT / f"{name}.py", f"{COMMANDS[name]} --dry-run")
-    assert f"To continue the old one, add --run-dir {run}\n" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "To continue the old one, which has --structured-obs False" in said
+    assert f", add --run-dir {run}\n" in said
     run_script(ROOT / f"{name}.py", f"{COMMANDS[name]} --dry-run --seed 2")
     assert "--run-dir runs" not in capsys.readouterr().out
 
@@ -80,7 +82,7 @@ def test_it_is_told_so_when_the_defaults_have_changed_too(capsys):
     (run,) = Path("runs").glob("ddpg__*")
     script = edited_copy(ROOT / "ddpg.py", *UPGRADE, name="ddpg.py")
     run_script(script, f"{COMMANDS['ddpg']} --dry-run")
-    assert f"which has --gamma 0.99 --scale 1.0, add --run-dir {run}\n" in capsys.readouterr().out
+    assert f"False --gamma 0.99 --scale 1.0, add --run-dir {run}\n" in capsys.readouterr().out
 
 
 def test_once_it_has_been_continued_the_plain_command_finds_it():

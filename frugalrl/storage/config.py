@@ -45,6 +45,7 @@ def write(
         **origin(script),
         "settings": vars(args),
         "learning_flags": list(flags.learning_settings(args)),
+        "later_flags": sorted(_later_flags(earlier, args)) if earlier else [],
         "protocol": protocol,
         "device": device,
         "versions": versions,
@@ -92,6 +93,20 @@ def other_values(config: Config, args: RunArgs) -> dict[str, Any]:
     theirs = as_stored(flags.former_values(type(args)) | learning_settings(config))
     ours = as_stored(flags.learning_settings(args))
     return {name: theirs.get(name) for name, value in ours.items() if value != theirs.get(name)}
+
+
+def is_same_command(config: Config, args: RunArgs) -> bool:
+    """Whether these flags differ from the run's only in defaults that came after it began."""
+    later = _later_flags(config, args)
+    return all(
+        name in later and getattr(args, name) == getattr(type(args), name, None)
+        for name in other_values(config, args)
+    )
+
+
+def _later_flags(config: Config, args: RunArgs) -> set[str]:
+    unknown = flags.learning_settings(args).keys() - config["learning_flags"]
+    return {*unknown, *config.get("later_flags", [])}
 
 
 def differences(config: Config, args: RunArgs) -> list[str]:

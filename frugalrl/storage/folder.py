@@ -157,7 +157,7 @@ def default_path(args: RunArgs) -> Path:
     path = _RUNS / files.safe_name(name)
     # The library may have gained a flag since the run began, which changes the hash alone.
     for other, theirs in () if path.exists() else runs_of_experiment(args):
-        if has_this_script(other, args) and not config.other_values(theirs, args):
+        if has_this_script(other, args) and config.is_same_command(theirs, args):
             return other
     return path
 
