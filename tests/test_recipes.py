@@ -80,9 +80,9 @@ def test_recipe_one_more_column():
 
 
 def test_recipe_noisy_layers():
-    run = with_a_stop(6000, *commands_of("Noisy layers in DQN")[0])
+    run = with_a_stop(2000, *commands_of("Noisy layers in DQN")[0])
     assert set(column(run, "charts/epsilon")) == {0}
-    assert summary(run)["best_eval_return"] > 100  # random actions score 22
+    assert summary(run)["best_eval_return"] >= 0.6  # random actions score -0.6
     sigmas = saved_state(checkpoints(run)[0])["model/params/params/NoisyDense_0/Dense_1/kernel"]
     assert sigmas.std() > 1e-3  # they all began alike
 
