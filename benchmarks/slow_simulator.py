@@ -1,4 +1,4 @@
-"""DQN on eight copies of a simulator that sleeps 5 ms a step, in one process and in eight.
+"""PPO and DQN on eight copies of a simulator that sleeps 5 ms a step, in one process and in eight.
 
 python benchmarks/slow_simulator.py
 """
@@ -11,29 +11,29 @@ from typing import Any
 
 from harness import print_machine, run_script
 
-FLAGS = (
-    "--env-id synthetic_envs:Slow --num-envs 8 --total-timesteps 2400 --learning-starts 400 "
-    "--eval-interval 0"
-)
-COUNTS, TURNS = (1, 8), 3
+FLAGS = "--env-id synthetic_envs:Slow --num-envs 8 --eval-interval 0"
+SCRIPTS = {"ppo": "", "dqn_atari": "--learning-starts 256"}
+STEPS, COUNTS, TURNS = 1_536, (1, 8), 2
 
 
-def train(processes: int) -> dict[str, Any]:
+def train(script: str, processes: int) -> dict[str, Any]:
+    flags = f"{FLAGS} {SCRIPTS[script]} --total-timesteps {STEPS} --env-processes {processes}"
     with tempfile.TemporaryDirectory() as folder:
-        return run_script("dqn_atari", Path(folder), f"{FLAGS} --env-processes {processes}")
+        return run_script(script, Path(folder), flags)
 
 
 def main() -> None:
     print_machine()
-    turns = [{count: train(count) for count in COUNTS} for _ in range(TURNS)]
-    print("| Processes | Steps a second | State digest |\n|---|---|---|")
-    speeds = []
-    for count in COUNTS:
-        speeds.append(statistics.median(turn[count]["steps_per_second"] for turn in turns))
-        print(f"| {count} | {speeds[-1]:,.0f} | {turns[0][count]['state_digest'][:12]} |")
-    print(f"\n{speeds[1] / speeds[0]:.1f} times as fast")
-    if len({summary["state_digest"] for turn in turns for summary in turn.values()}) > 1:
-        sys.exit("the digests differ")
+    print("| Script | Steps a second, 1 process | 8 processes | Ratio |\n|---|---|---|---|")
+    for script in SCRIPTS:
+        turns = [{count: train(script, count) for count in COUNTS} for _ in range(TURNS)]
+        if len({summary["state_digest"] for turn in turns for summary in turn.values()}) > 1:
+            sys.exit(f"the states of {script} differ")
+        slow, fast = (
+            statistics.median(turn[count]["steps_per_second"] for turn in turns) for count in COUNTS
+        )
+        print(f"| {script} | {slow:,.0f} | {fast:,.0f} | {fast / slow:.1f} |", flush=True)
+    print("The runs of each script ended with the same state.")
 
 
 if __name__ == "__main__":

@@ -98,15 +98,22 @@ class CartPoleWithoutVelocities(gym.ObservationWrapper):
         return observation[[0, 2]]
 
 
-class Slow(gym.Wrapper):
-    """CartPole, as if a simulator took 5 ms over each step."""
+class Slow(gym.Env):
+    """Name the sign of a number, and wait 5 ms for the answer, as for a simulator elsewhere."""
 
-    def __init__(self) -> None:
-        super().__init__(gym.make("CartPole-v1"))
+    observation_space = gym.spaces.Box(-1, 1, (4,), np.float32)
+    action_space = gym.spaces.Discrete(2)
 
-    def step(self, action: Any) -> Any:
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self.rows, self.steps = self.np_random.uniform(-1, 1, (101, 4)).astype(np.float32), 0
+        return self.rows[0], {}
+
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:
         time.sleep(0.005)
-        return self.env.step(action)
+        reward = float(action == (self.rows[self.steps, 0] > 0))
+        self.steps += 1
+        return self.rows[self.steps], reward, self.steps == 100, False, {}
 
 
 gym.register("Catch-v0", f"{__name__}:Catch")

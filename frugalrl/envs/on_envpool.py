@@ -48,7 +48,21 @@ class EnvpoolEnvs(Envs):
     ) -> None:
         self._task, self._seeds = task, seeds
         self._options = _options(family, atari_protocol, request)
-        spec = _checked_spec(task, family, self._options, request)
+        if family != "atari" or request.kwargs:  # on Atari a check would load the game once more
+            _check(task, family, self._options, request)
+        # Atari steps are long, and overlap with updates. Doom's run in processes of its own.
+        is_short = family not in ("atari", "vizdoom")
+        self._shares_core = len(seeds) == 1 and is_short and sys.platform == "linux"
+        self._stepping: AbstractContextManager[None] = nullcontext()
+        try:
+            self._open(seeds)
+        except RuntimeError as error:
+            if "failed to open" not in str(error):
+                raise
+            message = f"--env-id {task} needs a data file that envpool lacks here: {error}"
+            raise UsageError(message) from error
+
+        spec = self._pool.spec
         protocol = f"{task} on envpool"
         if difference := families.DIFFERENCES.get(task):
             protocol += f"; unlike Gymnasium's, {difference}"
@@ -71,17 +85,7 @@ class EnvpoolEnvs(Envs):
         time_limit = None if time_limit == _NO_LIMIT else time_limit
         self._own_time_limit = None if family in _KEEP_TIME_LIMITS else time_limit
 
-        # Atari steps are long, and overlap with updates. Doom's run in processes of its own.
-        is_short = family not in ("atari", "vizdoom")
-        self._shares_core = len(seeds) == 1 and is_short and sys.platform == "linux"
-        self._stepping: AbstractContextManager[None] = nullcontext()
-        try:
-            first = self._start(seeds)
-        except RuntimeError as error:
-            if "failed to open" not in str(error):
-                raise
-            message = f"--env-id {task} needs a data file that envpool lacks here: {error}"
-            raise UsageError(message) from error
+        first = self._reset()
         is_atari = atari_protocol is not None
         super().__init__(
             request,
@@ -107,12 +111,14 @@ class EnvpoolEnvs(Envs):
     def close(self) -> None:
         self._pool.close()
 
-    def _start(self, seeds: list[int]) -> RawObs:
+    def _open(self, seeds: list[int]) -> None:
         before = one_core.native_threads() if self._shares_core else set()
         make = families.envpool().make_gymnasium
         self._pool = make(self._task, num_envs=len(seeds), seed=seeds, **self._options)
         if self._shares_core:
             self._stepping = one_core.SharedCore(one_core.native_threads() - before)
+
+    def _reset(self) -> RawObs:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*(precision lowered|overflow encountered)")
             obs, self._info = self._pool.reset()
@@ -121,7 +127,8 @@ class EnvpoolEnvs(Envs):
 
     def _restart(self, snapshot: Any, step: int) -> RawObs:
         self._pool.close()
-        return self._start(hashed_seeds([*self._seeds, step], self.num_envs))
+        self._open(hashed_seeds([*self._seeds, step], self.num_envs))
+        return self._reset()
 
     def _step(self, actions: np.ndarray) -> Outcome:
         with self._stepping:
@@ -202,7 +209,7 @@ def _options(family: str, protocol: atari.Protocol | None, request: Request) -> 
     return options
 
 
-def _checked_spec(task: str, family: str, options: dict[str, Any], request: Request) -> Any:
+def _check(task: str, family: str, options: dict[str, Any], request: Request) -> None:
     """Finds what it can before a pool exists, as a mistake in one may end the process."""
     if taken := request.kwargs.keys() & _SET_BY_US.keys():
         raise UsageError(f"--env-kwargs {min(taken)}: use {_SET_BY_US[min(taken)]}")
@@ -224,7 +231,6 @@ def _checked_spec(task: str, family: str, options: dict[str, Any], request: Requ
         raise _bad_kwargs(task, request.kwargs, error) from error
     if (players := spec.config.max_num_players) > 1:
         raise UsageError(f"--env-id {task} is for {players} players, and a script trains one agent")
-    return spec
 
 
 def _bad_kwargs(task: str, kwargs: dict[str, Any], error: Exception) -> UsageError:

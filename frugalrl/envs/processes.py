@@ -9,6 +9,7 @@ import dataclasses
 import itertools
 import os
 import pickle
+import select
 import signal
 import subprocess
 import sys
@@ -36,6 +37,7 @@ del sys.argv[1:]
 from frugalrl.envs.worker import serve
 serve(int(descriptor), int(parent), env_id)
 """
+_chained = itertools.chain.from_iterable
 _PACKAGE_HOME = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
 
@@ -49,6 +51,8 @@ class Worker:
         self.owes_answer = False
         self._env_id = env_id
         self.connection, far_end = Pipe()
+        self._poll = select.poll()  # the connection's own makes a new selector each time
+        self._poll.register(self.connection, select.POLLIN)
         arguments = [str(far_end.fileno()), str(os.getpid()), env_id, *map(str, sys.path)]
         # Inherited, so that no signal ends the worker before it has its handlers.
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
@@ -73,7 +77,7 @@ class Worker:
     def answer(self) -> Any:
         try:
             # A child of the worker's may hold the connection open after its death.
-            while not self.connection.poll(0.5):
+            while not self._poll.poll(500):
                 if self.process.poll() is not None:
                     raise EOFError
             reply = self.connection.recv_bytes()
@@ -126,16 +130,14 @@ class Processes:
         return _joined(self._call("start", seeds))
 
     def step(self, actions: np.ndarray) -> Stepped:
-        answers: list[Stepped] = self._call("step", actions)
-        has_reset = any(answer.after_resets for answer in answers)
-        after_resets = [answer.after_resets or answer.last for answer in answers]
-        return Stepped(
-            last=_joined([answer.last for answer in answers]),
-            rewards=np.concatenate([answer.rewards for answer in answers]),
-            terminated=np.concatenate([answer.terminated for answer in answers]),
-            truncated=np.concatenate([answer.truncated for answer in answers]),
-            after_resets=_joined(after_resets) if has_reset else None,
-        )
+        shares = [actions[worker.rows] for worker in self._workers]
+        messages = [pickle.dumps(("step", (x.tobytes(), x.dtype.str, x.shape))) for x in shares]
+        lasts, resets, *columns = zip(*_call(self._workers, messages), strict=True)
+        rewards, terminated, truncated = (np.array(list(_chained(x))) for x in columns)
+        after_resets = None
+        if any(resets):
+            after_resets = self._seen([new or old for new, old in zip(resets, lasts, strict=True)])
+        return Stepped(self._seen(lasts), rewards, terminated, truncated, after_resets)
 
     def snapshot(self) -> list[Any]:
         """The environments of a worker that is dead or stuck get new seeds at a restart."""
@@ -157,6 +159,16 @@ class Processes:
 
     def render(self) -> np.ndarray:
         return _call(self._workers[:1], [pickle.dumps(("render", ()))])[0]
+
+    def _seen(self, shares: Sequence[Any]) -> Seen:
+        contents, masks, infos = zip(*shares, strict=True)
+        arrays = [
+            np.frombuffer(bytearray().join(pieces), part.space.dtype).reshape(-1, *part.space.shape)
+            for part, pieces in zip(
+                self._facts.parts.arrays, zip(*contents, strict=True), strict=True
+            )
+        ]
+        return Seen(arrays, list(_chained(masks)), list(_chained(infos)))
 
     def _call(self, method: str, *columns: Any) -> list[Any]:
         """Each worker gets its own rows of the arguments."""

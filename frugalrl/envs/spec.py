@@ -83,6 +83,8 @@ class Layout:
                 vectors.append(leaf.flat(_to_float(batch)))
         if not vectors:
             vectors.append(np.zeros((*(pictures + grids)[0].shape[:-3], 0), np.float32))
+        if len(vectors) == 1:
+            return Inputs(pictures, grids, vectors[0])
         library = next((x.__array_namespace__() for x in vectors if type(x) is not np.ndarray), np)
         return Inputs(pictures, grids, library.concatenate(vectors, axis=-1))
 

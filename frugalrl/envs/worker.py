@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 import cloudpickle
+import numpy as np
 
 from frugalrl.envs import faults
 from frugalrl.envs.group import Group, Seen, Stepped
@@ -36,6 +37,7 @@ def serve(descriptor: int, parent: int, env_id: str) -> None:
     threading.Thread(target=_end_with, args=[parent], daemon=True).start()
 
     connection, group = Connection(descriptor), None
+    answer: Any
     with suppress(EOFError, OSError):  # the parent has closed its end, or is gone
         while True:
             message = connection.recv_bytes()
@@ -45,6 +47,8 @@ def serve(descriptor: int, parent: int, env_id: str) -> None:
                     if group is None:
                         group = Group(*arguments)
                         answer = group.facts()
+                    elif method == "step":
+                        answer = _as_plain_values(group.step(_array(*arguments)))
                     else:
                         answer = getattr(group, method)(*arguments)
                     reply = _pickled(answer)
@@ -61,6 +65,19 @@ def serve(descriptor: int, parent: int, env_id: str) -> None:
             os.killpg(0, signal.SIGKILL)
 
 
+def _array(content: bytes, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
+    return np.frombuffer(bytearray(content), dtype).reshape(shape)
+
+
+def _as_plain_values(stepped: Stepped) -> tuple[Any, ...]:
+    """With bytes and lists for arrays, which pickle in a tenth of the time."""
+    seen = [
+        x and ([batch.tobytes() for batch in x.arrays], x.masks, x.infos)
+        for x in (stepped.last, stepped.after_resets)
+    ]
+    return *seen, stepped.rewards.tolist(), stepped.terminated.tolist(), stepped.truncated.tolist()
+
+
 def _end_with(parent: int) -> None:
     """For an environment that hangs while the parent is killed."""
     while os.getppid() == parent:
@@ -73,8 +90,8 @@ def _pickled(answer: Any) -> bytes:
     with suppress(Exception):
         return pickle.dumps(answer, pickle.HIGHEST_PROTOCOL)
     # An info may hold anything. What cannot cross to the parent goes as its repr.
-    for seen in (answer.last, answer.after_resets) if isinstance(answer, Stepped) else [answer]:
-        for info in seen.infos if isinstance(seen, Seen) else ():
+    for seen in answer[:2] if type(answer) is tuple else [answer] * isinstance(answer, Seen):
+        for info in seen[2] if seen else ():
             for key, value in info.items():
                 try:
                     cloudpickle.dumps(value)
