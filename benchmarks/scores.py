@@ -25,19 +25,25 @@ FETCH = (
     "--hidden-sizes 128 128 --batch-size 128"
 )
 HIDDEN = "--env-id synthetic_envs:CartPoleWithoutVelocities --total-timesteps 300000"
+LANDER = (
+    "--env-id LunarLander-v3 --total-timesteps 1e6 --gamma 0.999 --gae-lambda 0.98 "
+    "--num-steps 256 --num-minibatches 32"
+)
 CASES = {
     "minigrid": Case("dqn_atari", "--env-id MiniGrid-Empty-8x8-v0 --total-timesteps 200000"),
     "fetch-her": Case("sac", f"{FETCH} --her", "charts/success"),
     "fetch": Case("sac", FETCH, "charts/success"),
     "ppo-cartpole": Case("ppo", ""),
     "ppo-acrobot": Case("ppo", "--env-id Acrobot-v1"),
-    "ppo-lander": Case("ppo", "--env-id LunarLander-v3 --total-timesteps 1e6"),
+    "ppo-lander": Case("ppo", LANDER),
     "ppo-hidden": Case("ppo", f"{HIDDEN} --recurrent"),
     "ppo-hidden-no-memory": Case("ppo", HIDDEN),
     "ppo-doorkey": Case("ppo", "--env-id MiniGrid-DoorKey-5x5-v0 --total-timesteps 200000"),
     "ppo-memory": Case("ppo", "--env-id MiniGrid-MemoryS7-v0 --recurrent --total-timesteps 2e6"),
     "ppo-pong": Case(
-        "ppo", f"--env-id {PONG} --preset laptop --total-timesteps 450000", episodes=20
+        "ppo",
+        f"--env-id {PONG} --preset laptop --total-timesteps 450000 --eval-interval 0",
+        episodes=20,
     ),
 }
 

@@ -3,10 +3,10 @@
 python benchmarks/slow_simulator.py
 """
 
-import statistics
 import sys
 import tempfile
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from harness import print_machine, run_script
@@ -24,15 +24,16 @@ def train(script: str, processes: int) -> dict[str, Any]:
 
 def main() -> None:
     print_machine()
-    print("| Script | Steps a second, 1 process | 8 processes | Ratio |\n|---|---|---|---|")
+    print("| Script | Steps a second, 1 process | 8 processes | Ratio | Ratio in stepping alone |")
+    print("|---" * 5 + "|")
     for script in SCRIPTS:
         turns = [{count: train(script, count) for count in COUNTS} for _ in range(TURNS)]
         if len({summary["state_digest"] for turn in turns for summary in turn.values()}) > 1:
             sys.exit(f"the states of {script} differ")
-        slow, fast = (
-            statistics.median(turn[count]["steps_per_second"] for turn in turns) for count in COUNTS
-        )
-        print(f"| {script} | {slow:,.0f} | {fast:,.0f} | {fast / slow:.1f} |", flush=True)
+        speeds = [median(turn[n]["steps_per_second"] for turn in turns) for n in COUNTS]
+        stepping = [median(turn[n]["seconds"]["environments"] for turn in turns) for n in COUNTS]
+        ratios = f"{speeds[1] / speeds[0]:.1f} | {stepping[0] / stepping[1]:.1f}"
+        print(f"| {script} | {speeds[0]:,.0f} | {speeds[1]:,.0f} | {ratios} |", flush=True)
     print("The runs of each script ended with the same state.")
 
 
