@@ -265,7 +265,8 @@ class Model(struct.PyTreeNode):
         args, layout = self.network.args, self.network.layout
         if args.normalize_pixels:
             obs = layout.map_pictures(standardize, obs, self.pixels.mean, self.pixels.var)
-        logits, values, carry = self.network.apply(self.params, obs, carry, starts)
+        outputs = self.network.apply(self.params, obs, carry, starts)
+        logits, values, carry = map(jnp.asarray, outputs)
 
         exists = np.arange(max(self.choices))[None] < np.array(self.choices)[:, None]
         columns = exists.cumsum().reshape(exists.shape) - 1  # a short choice is padded

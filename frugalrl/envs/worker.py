@@ -72,7 +72,7 @@ def _array(content: bytes, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
 def _as_plain_values(stepped: Stepped) -> tuple[Any, ...]:
     """With bytes and lists for arrays, which pickle in a tenth of the time."""
     seen = [
-        x and ([batch.tobytes() for batch in x.arrays], x.masks, x.infos)
+        ([batch.tobytes() for batch in x.arrays], x.masks, x.infos) if x else None
         for x in (stepped.last, stepped.after_resets)
     ]
     return *seen, stepped.rewards.tolist(), stepped.terminated.tolist(), stepped.truncated.tolist()
