@@ -33,6 +33,10 @@ class Args(frugalrl.AlgorithmArgs):
     """steps to train for"""
     num_envs: Count = 64
     """environments that step together"""
+    frame_size: tuple[Count, ...] | None = None
+    """height and width to resize pictures to; by default their own"""
+    frame_stack: Count | None = None
+    """how many of the last pictures make an observation; by default 1"""
 
     batch_size: Size | None = None
     """steps an update; by default 2,048, or the nearest that the other sizes divide"""
@@ -463,7 +467,13 @@ def collect(args: Args, envs: Envs, model: Model, actor: Actor, step: int) -> Tr
 
 def make_envs(args: Args, **options: Any) -> Envs:
     """For training, evaluation and videos alike. `options` are their number, seed and so on."""
-    return frugalrl.make_envs(args.env_id, actions="continuous", **options)
+    return frugalrl.make_envs(
+        args.env_id,
+        actions="continuous",
+        frame_size=args.frame_size,
+        frame_stack=args.frame_stack,
+        **options,
+    )
 
 
 def make_rollout(args: Args, spec: Spec) -> frugalrl.Rollout:

@@ -1,21 +1,26 @@
-"""The mean of the last training episodes of a task, seed by seed.
+"""When the mean of a task's last training episodes reaches a goal, and where it ends, seed by seed.
 
     python benchmarks/scores.py minigrid fetch-her fetch --seeds 1 2 3
+    python benchmarks/scores.py ppo-pong --stop-at-goal
 
 A run that is stopped goes on when the command is repeated.
 """
 
 import argparse
 import statistics
+import subprocess
+import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from harness import PONG, print_machine, read_rows, run_script
+from harness import PONG, print_machine, read_rows, read_summary, start_script
 
 
 class Case(NamedTuple):
     script: str
     flags: str
+    goal: float
     metric: str = "charts/episodic_return"
     episodes: int = 100
 
@@ -29,33 +34,66 @@ LANDER = (
     "--env-id LunarLander-v3 --total-timesteps 1e6 --gamma 0.999 --gae-lambda 0.98 "
     "--num-steps 256 --num-minibatches 32"
 )
+MEMORY = "--env-id MiniGrid-MemoryS7-v0 --recurrent --total-timesteps 2e6"
+LAPTOP = "--preset laptop --eval-interval 0"
+BREAKOUT = f"--env-id BreakoutNoFrameskip-v4 {LAPTOP} --total-timesteps 1e6"
+CAR = (
+    "--env-id CarRacing-v3 --frame-size 48 48 --num-envs 8 --batch-size 1024 --minibatch-size 128 "
+    "--update-epochs 4 --no-recompute-advantages --no-scale-actions --norm-adv "
+    "--learning-rate 5e-4 --eval-interval 0"
+)
 CASES = {
-    "minigrid": Case("dqn_atari", "--env-id MiniGrid-Empty-8x8-v0 --total-timesteps 200000"),
-    "fetch-her": Case("sac", f"{FETCH} --her", "charts/success"),
-    "fetch": Case("sac", FETCH, "charts/success"),
-    "ppo-cartpole": Case("ppo", ""),
-    "ppo-acrobot": Case("ppo", "--env-id Acrobot-v1"),
-    "ppo-lander": Case("ppo", LANDER),
-    "ppo-hidden": Case("ppo", f"{HIDDEN} --recurrent"),
-    "ppo-hidden-no-memory": Case("ppo", HIDDEN),
-    "ppo-doorkey": Case("ppo", "--env-id MiniGrid-DoorKey-5x5-v0 --total-timesteps 200000"),
-    "ppo-memory": Case("ppo", "--env-id MiniGrid-MemoryS7-v0 --recurrent --total-timesteps 2e6"),
-    "ppo-pong": Case(
-        "ppo",
-        f"--env-id {PONG} --preset laptop --total-timesteps 450000 --eval-interval 0",
-        episodes=20,
-    ),
+    "minigrid": Case("dqn_atari", "--env-id MiniGrid-Empty-8x8-v0 --total-timesteps 200000", 0.9),
+    "fetch-her": Case("sac", f"{FETCH} --her", 0.9, "charts/success"),
+    "fetch": Case("sac", FETCH, 0.9, "charts/success"),
+    "ppo-cartpole": Case("ppo", "", 490),
+    "ppo-acrobot": Case("ppo", "--env-id Acrobot-v1", -90),
+    "ppo-lander": Case("ppo", LANDER, 200),
+    "ppo-hidden": Case("ppo", f"{HIDDEN} --recurrent", 450),
+    "ppo-hidden-no-memory": Case("ppo", HIDDEN, 450),
+    "ppo-doorkey": Case("ppo", "--env-id MiniGrid-DoorKey-5x5-v0 --total-timesteps 200000", 0.9),
+    "ppo-memory": Case("ppo", MEMORY, 0.8),
+    "ppo-pong": Case("ppo", f"--env-id {PONG} {LAPTOP} --total-timesteps 450000", 18, episodes=20),
+    "ppo-breakout": Case("ppo", BREAKOUT, 30, episodes=20),
+    "ppo-car": Case("ppo_continuous", CAR, 400),
 }
 
 
-def measure(name: str, seed: int, out: Path) -> float:
+def running_means(case: Case, run_dir: Path) -> list[tuple[int, float]]:
+    """The step and the mean after each episode, once there are enough of them."""
+    rows = read_rows(run_dir, case.metric)
+    values = [row[case.metric] for row in rows]
+    return [
+        (rows[end - 1]["global_step"], statistics.fmean(values[end - case.episodes : end]))
+        for end in range(case.episodes, len(rows) + 1)
+    ]
+
+
+def step_at_goal(case: Case, run_dir: Path) -> int | None:
+    return next((step for step, mean in running_means(case, run_dir) if mean >= case.goal), None)
+
+
+def train(case: Case, seed: int, run_dir: Path, stop_at_goal: bool) -> None:
+    with start_script(case.script, run_dir, f"{case.flags} --seed {seed}") as process:
+        while stop_at_goal and process.poll() is None and not step_at_goal(case, run_dir):
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(20)
+        if stop_at_goal:
+            process.terminate()
+    if process.returncode not in (0, 143):
+        sys.exit(f"{case.script}.py {case.flags} failed")
+
+
+def measure(name: str, seed: int, out: Path, stop_at_goal: bool) -> float:
     case, run_dir = CASES[name], out / f"{name}-{seed}"
-    summary = run_script(case.script, run_dir, f"{case.flags} --seed {seed}")
-    rows = read_rows(run_dir, case.metric)[-case.episodes :]
-    score = statistics.fmean(row[case.metric] for row in rows)
-    cells = [name, seed, f"{summary['global_step']:,}", f"{score:.3f}"]
+    if not (stop_at_goal and step_at_goal(case, run_dir) and (run_dir / "summary.json").exists()):
+        train(case, seed, run_dir, stop_at_goal)
+    summary, reached = read_summary(run_dir), step_at_goal(case, run_dir)
+    _, score = running_means(case, run_dir)[-1]
     print(
-        "|", " | ".join(map(str, cells)), f"| {sum(summary['seconds'].values()):.0f} |", flush=True
+        f"| {name} | {seed} | {f'{reached:,}' if reached else 'never'} "
+        f"| {summary['global_step']:,} | {score:.3f} | {sum(summary['seconds'].values()):.0f} |",
+        flush=True,
     )
     return score
 
@@ -64,10 +102,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", choices=CASES, nargs="+")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--stop-at-goal", action="store_true")
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
     options = parser.parse_args()
     print_machine()
-    print("| Case | Seed | Steps | Score | Seconds |\n|---|---|---|---|---|")
+    print("| Case | Seed | Steps to the goal | Steps | Score | Seconds |")
+    print("|---|---|---|---|---|---|")
     for name in options.cases:
-        scores = [measure(name, seed, options.out) for seed in options.seeds]
-        print(f"| {name} | Mean | | {statistics.fmean(scores):.3f} | |", flush=True)
+        scores = [measure(name, seed, options.out, options.stop_at_goal) for seed in options.seeds]
+        print(f"| {name} | Mean | | | {statistics.fmean(scores):.3f} | |", flush=True)
