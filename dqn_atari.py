@@ -334,7 +334,7 @@ def init_actor(args: Args, envs: Envs) -> Actor:
 
 def collect(args: Args, envs: Envs, model: Model, actor: Actor, step: int) -> Step:
     """Chooses each action one round ahead, so the device learns while the environments step."""
-    if actor.actions is None or not envs.allows(actor.actions):  # a resume starts new episodes
+    if actor.actions is None or not envs.allows(actor.actions):  # a resume may start new episodes
         actor.actions = epsilon_greedy(model, envs.obs, actor.key, epsilon_at(args, step), 0)
     new = envs.step(actor.actions)
     step += envs.num_envs

@@ -135,6 +135,10 @@ class AlgorithmArgs(RunArgs):
     """who runs an id that both have"""
     env_processes: Annotated[int, Range(0, 256, "from 0 to 256")] = 0
     """step Gymnasium environments in this many processes; it does not change what is learned"""
+    rebuild_envs: Annotated[bool, Formerly(False)] = True
+    """on a resume, play the unfinished episodes' actions again; not for a real robot or service"""
+    rebuild_seconds: Positive = 300.0
+    """the most time that this may take, after which new episodes start"""
     log_info: tuple[str, ...] = ()
     """keys of `info` to log at each episode's end"""
     structured_obs: Annotated[bool, Formerly(False)] = True
@@ -177,7 +181,7 @@ def learning_settings(args: RunArgs) -> dict[str, Any]:
     shared = dataclasses.fields(ActorArgs if isinstance(args, ActorArgs) else RunArgs)
     bookkeeping = {field.name for field in shared} - _LEARNING
     if isinstance(args, AlgorithmArgs):
-        bookkeeping |= {"env_processes", "log_info"}
+        bookkeeping |= {"env_processes", "rebuild_envs", "rebuild_seconds", "log_info"}
     return {name: value for name, value in vars(args).items() if name not in bookkeeping}
 
 

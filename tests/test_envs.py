@@ -32,7 +32,7 @@ def play(envs, count, seed=0):
 def test_each_spelling_gets_its_own_protocol(env_id, sticky, noops, fire, skip):
     with make_envs(env_id, 1, 0) as envs:
         names = "repeat_action_probability", "noop_max", "use_fire_reset", "frame_skip"
-        assert [envs._pool.config[name] for name in names] == [sticky, noops, fire, skip]
+        assert [envs._config[name] for name in names] == [sticky, noops, fire, skip]
         assert f"envpool: sticky actions {sticky or 'off'}; frame skip {skip}" in envs.protocol
         assert (envs.obs.shape, envs.obs.dtype) == ((1, 4, 84, 84), np.uint8)
         assert envs.time_limit == 108_000 // skip

@@ -68,10 +68,13 @@ class World:
             [t.event == "truncated" for t in new],
         )
 
-    def restart(self, path):
-        """The streams go on from the same observations, but no window may join the two parts."""
+    def restart(self, path, continues=False):
+        """The streams go on from the same observations. Only if asked may a window join them."""
         self.replay = self.make()
         self.replay.load(path)
+        if continues:
+            self.replay.continue_episodes()
+            return
         for newest in {transition.stream: transition for transition in self.log}.values():
             newest.event = "gap" if newest.event == "step" else newest.event
 
@@ -154,8 +157,8 @@ def test_saves_and_restarts_agree_with_a_list(
                 needed = world.replay.save(path)
                 for spare in set(path.resolve().parent.glob("files/*")) - set(needed):
                     spare.unlink()
-            if chance < 0.1:
-                world.restart(path)
+            if chance < 0.2:
+                world.restart(path, continues=random.random() < 0.7)
             world.check(length, draws=12)
 
 

@@ -1,5 +1,6 @@
 """Environments whose right answers are known. Their ids are `tiny_envs:Const-v0` and so on."""
 
+import random
 from pathlib import Path
 
 import gymnasium as gym
@@ -185,6 +186,33 @@ class Luck(gym.Env):
         return np.array([self.state], np.float32), reward, False, False, {}
 
 
+class Walk(gym.Env):
+    """Long episodes, which draw from every kind of generator that a seed can reach."""
+
+    observation_space = Box(-1e3, 1e3, (2,))
+
+    def __init__(self, is_continuous=False, ignores_seed=""):
+        self.action_space = Box(-1, 1, (1,)) if is_continuous else Discrete(2)
+        self.ignores_seed = ignores_seed  # in "reset", "step" or "reward"
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        if seed is not None:
+            self.own = np.random.default_rng(seed)
+        self.position, self.left = self.noise("reset"), self.np_random.integers(20, 60)
+        return np.float32([self.position, self.left / 60]), {}
+
+    def step(self, action):
+        self.position += float(np.sum(action)) - 0.5 + self.noise("step")
+        self.left -= 1
+        reward = self.noise("reward") - abs(self.position)
+        return np.float32([self.position, self.left / 60]), reward / 10, self.left == 0, False, {}
+
+    def noise(self, where):
+        own = np.random.default_rng() if where == self.ignores_seed else self.own
+        return own.normal() + np.random.normal() + random.gauss(0, 1)
+
+
 def continuous(entry_point):
     """The same environment with an action from -1 to 1, which it ignores."""
 
@@ -207,6 +235,7 @@ gym.register(
 gym.register("UnboundedAim-v0", Aim, kwargs={"high": (1, np.inf)}, disable_env_checker=True)
 gym.register("ContinuousConst-v0", continuous(Const), max_episode_steps=10)
 gym.register("ContinuousCounter-v0", continuous(Counter))
+gym.register("Walk-v0", Walk)
 gym.register("Single-v0", Single, max_episode_steps=10)
 gym.register("Bandit-v0", Bandit)
 gym.register("Luck-v0", Luck, max_episode_steps=10)

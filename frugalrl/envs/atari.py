@@ -5,6 +5,7 @@ from typing import NamedTuple
 MAX_FRAMES = 108_000  # half an hour of play
 FRAME_SIZE = (84, 84)
 STACK = 4
+SEED_PERIOD = 3_000  # rounds; a new seed loads the game again, which takes as long as 250 steps
 
 
 class Protocol(NamedTuple):

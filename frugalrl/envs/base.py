@@ -15,6 +15,7 @@ from frugalrl.envs import faults, infos, kinds
 from frugalrl.envs.actions import Discrete, offer
 from frugalrl.envs.observations import Observer
 from frugalrl.envs.parts import Parts
+from frugalrl.envs.record import Record
 from frugalrl.envs.request import Outcome, RawObs, Request
 from frugalrl.envs.spec import ArraySpec, Layout, Path, Spec, leaves_of, tree_of
 from frugalrl.envs.steps import Episode, Step, Tally
@@ -32,6 +33,8 @@ class Envs(ABC):
     backend: Literal["envpool", "gymnasium"]
     remake: Callable[..., "Envs"]  # make_envs with this id and protocol
     are_light = False  # whether hundreds of them cost little
+    record: Record | None = None  # in training
+    _seed_period: int  # with a record, the rounds after which a game's end brings a new seed
 
     def __init__(
         self,
@@ -148,6 +151,9 @@ class Envs(ABC):
         self._tally = Tally()
         return self._tally
 
+    def start_record(self, seed_number: int = 0) -> None:
+        self.record = Record(self._seed_period, seed_number, self._now.arrays)
+
     def random_actions(self, rng: np.random.Generator) -> np.ndarray:
         """A legal action for each environment, ready for `step`."""
         return self._actions.sample(rng, self.num_envs, self._mask)
@@ -166,15 +172,20 @@ class Envs(ABC):
         with timed("environments"):
             self._actions.check(actions, self.num_envs)
             with self._blame:
+                if (record := self.record) and record.begin_step(actions):
+                    self._plan_seeds(record.due_number, record.is_due)
                 outcome = self._step(self._actions.decode(actions))
             faults.check_floats(self._request.env_id, "a reward", outcome.rewards)
             obs = self.obs
             next_obs, mask = self._observe(outcome.last, outcome.game_over, new_games=False)
             if outcome.after_resets is outcome.last:
-                self.obs, self._mask = next_obs, mask
+                self._now, self.obs, self._mask = outcome.last, next_obs, mask
             else:
                 self._begin(outcome.after_resets, new_games=outcome.game_over)
             self.starts = outcome.terminated | outcome.truncated
+            episodes = self._keep_score(outcome)
+            if record:
+                record.end_step(outcome.game_over, self._now.arrays)
             return Step(
                 obs=obs,
                 actions=actions,
@@ -182,7 +193,7 @@ class Envs(ABC):
                 next_obs=next_obs,
                 terminated=outcome.terminated,
                 truncated=outcome.truncated,
-                episodes=self._keep_score(outcome),
+                episodes=episodes,
             )
 
     def snapshot(self) -> Any:
@@ -192,12 +203,10 @@ class Envs(ABC):
     def restart(self, snapshot: Any, step: int) -> None:
         """Start new episodes for a run that resumes at `step`, not those that it began with."""
         with self._blame:
-            first = self._restart(snapshot, step)
-        self._begin(first)
-        self._scores[:] = self._lengths[:] = 0
-        self._best_successes[:] = np.nan
-        self.starts = np.ones(self.num_envs, bool)
-        self.lost_life = np.zeros(self.num_envs, bool)
+            first = self._restart(None if self.record else snapshot, step)  # a record needs seeds
+        self._begin_games(first)
+        if self.record:
+            self.start_record(seed_number=step)
 
     @abstractmethod
     def render(self) -> np.ndarray:
@@ -211,6 +220,18 @@ class Envs(ABC):
 
     @abstractmethod
     def _restart(self, snapshot: Any, step: int) -> RawObs: ...
+
+    @abstractmethod
+    def _reseed(self, numbers: np.ndarray) -> RawObs:
+        """Start each new environment's game with the seed of its number, unless that is 0."""
+
+    @abstractmethod
+    def _plan_seeds(self, number: int, is_due: np.ndarray) -> None:
+        """The next game of each of these environments gets its seed of that number."""
+
+    @abstractmethod
+    def _hold(self, is_held: np.ndarray) -> None:
+        """These ignore their actions, and give their first observation again with no reward."""
 
     @abstractmethod
     def _info_of(self, env: int) -> dict[str, Any]: ...
@@ -252,7 +273,18 @@ class Envs(ABC):
 
         return compute_reward
 
+    def _begin_games(self, first: RawObs) -> None:
+        self._begin(first)
+        self.starts, self.lost_life = np.ones(self.num_envs, bool), np.zeros(self.num_envs, bool)
+        self._forget_games(np.arange(self.num_envs))
+
+    def _forget_games(self, envs: np.ndarray) -> None:
+        self._scores[envs] = self._lengths[envs] = 0
+        self._best_successes[envs] = np.nan
+        self.starts[envs] = True
+
     def _begin(self, first: RawObs, new_games: np.ndarray | bool = True) -> None:
+        self._now = first
         self.obs, self._mask = self._observe(first, np.zeros(self.num_envs, bool), new_games)
 
     def _observe(
@@ -308,3 +340,7 @@ class Envs(ABC):
 
 def hashed_seeds(entropy: int | Sequence[int], count: int) -> list[int]:
     return (np.random.SeedSequence(entropy).generate_state(count) >> 1).tolist()  # int32
+
+
+def numbered_seeds(first_seeds: list[int], number: int) -> list[int]:
+    return hashed_seeds([*first_seeds, number], len(first_seeds)) if number else first_seeds

@@ -46,6 +46,8 @@ class CheckedEnv(gym.Wrapper):
         self.mask: np.ndarray | None = None
         self._mask_source: str | None = None
         self._has_started = False
+        self.arrays: tuple[np.ndarray, ...] = ()  # the newest observation
+        self.is_held = False
 
     def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
         with self.global_random:
@@ -60,6 +62,8 @@ class CheckedEnv(gym.Wrapper):
             return self._observed(*result), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        if self.is_held:
+            return self.arrays, 0.0, False, False, {}
         with self.global_random:
             try:
                 obs, reward, terminated, truncated, info = self.env.step(action)
@@ -87,7 +91,8 @@ class CheckedEnv(gym.Wrapper):
         self.info = dict(info) if isinstance(info, Mapping) else {}  # it may reuse its dict
         if self._wants_mask:
             self.mask = self._read_mask(obs)
-        return tuple([self._array(part, obs) for part in self.parts.arrays])
+        self.arrays = tuple([self._array(part, obs) for part in self.parts.arrays])
+        return self.arrays
 
     def _array(self, part: parts.Part, obs: Any) -> np.ndarray:
         space = part.space

@@ -44,6 +44,7 @@ class Group:
             )
             on_failure.pop_all()
         self._before_reset: dict[int, Any] = {}  # generators of those that have just been reset
+        self._next_seeds: list[int | None] = [None] * len(seeds)
 
     def facts(self) -> Facts:
         first = self.envs[0]
@@ -60,8 +61,23 @@ class Group:
         over = game_over.nonzero()[0].tolist()
         self._before_reset = {index: self._generator_state(index) for index in over}
         if over:
-            after_resets = self._seen(self._vector.reset(options={"reset_mask": game_over})[0])
+            after_resets = self._reset(game_over)
         return Stepped(last, rewards, terminated, truncated, after_resets)
+
+    def plan_seeds(self, seeds: list[int | None]) -> None:
+        """For the next reset of each. With None its generators go on."""
+        self._next_seeds = list(seeds)
+
+    def reseed(self, seeds: list[int | None]) -> Seen:
+        """Reset now those that are given a seed."""
+        self.plan_seeds(seeds)
+        if any(chosen := [seed is not None for seed in seeds]):
+            return self._reset(np.array(chosen))
+        return self._seen(map(np.stack, zip(*(env.arrays for env in self.envs), strict=True)))
+
+    def hold(self, is_held: list[bool]) -> None:
+        for env, holds in zip(self.envs, is_held, strict=True):
+            env.is_held = holds
 
     def snapshot(self) -> list[Any]:
         """With these, an episode that has not taken a step yet starts the same again."""
@@ -71,6 +87,7 @@ class Group:
     def restart(self, snapshot: list[Any], seeds: list[int]) -> Seen:
         reset_seeds: list[int | None] = list(seeds)
         for index, (env, state) in enumerate(zip(self.envs, snapshot, strict=True)):
+            env.is_held = False
             env.global_random.seed(seeds[index])
             if state and not self._is_atari:  # the emulator has a generator of its own
                 env.np_random.bit_generator.state = state
@@ -86,6 +103,14 @@ class Group:
 
     def close(self) -> None:
         self._vector.close()
+
+    def _reset(self, chosen: np.ndarray) -> Seen:
+        seeds = self._next_seeds.copy()
+        for index in chosen.nonzero()[0].tolist():
+            if (seed := seeds[index]) is not None:
+                self.envs[index].global_random.seed(seed)
+                self._next_seeds[index] = None
+        return self._seen(self._vector.reset(seed=seeds, options={"reset_mask": chosen})[0])
 
     def _seen(self, arrays: Any) -> Seen:
         return Seen(

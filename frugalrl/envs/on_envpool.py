@@ -12,7 +12,8 @@ from gymnasium import spaces
 
 from frugalrl.envs import atari, families, goals, infos, one_core, parts
 from frugalrl.envs.actions import wants_mask
-from frugalrl.envs.base import Envs, GoalReward, hashed_seeds
+from frugalrl.envs.base import Envs, GoalReward, numbered_seeds
+from frugalrl.envs.pools import Pools
 from frugalrl.envs.request import Outcome, RawObs, Request
 from frugalrl.envs.spec import MASK_KEY, leaf_at
 from frugalrl.errors import UsageError
@@ -23,6 +24,10 @@ _BOOKKEEPING = ("env_id", "players")  # in every info
 _COUNTS = ("step_count", "step", "num_mines")  # envpool calls any bounded integer a Discrete
 # Some tasks of the other families play on past `max_episode_steps`.
 _KEEP_TIME_LIMITS = ("atari", "classic_control", "box2d", "mujoco.gym", "mujoco.dmc")
+# Rounds between new pools, where making one takes as long as hundreds of rounds.
+_SEED_PERIODS = {"atari": atari.SEED_PERIOD, "vizdoom": atari.SEED_PERIOD} | dict.fromkeys(
+    ["gfootball", "mujoco.dmc", "mujoco.metaworld", "mujoco.myosuite", "mujoco.playground"], 10_000
+)
 _SET_BY_US = {
     "num_envs": "--num-envs",
     "batch_size": "--num-envs",
@@ -54,15 +59,17 @@ class EnvpoolEnvs(Envs):
         is_short = family not in ("atari", "vizdoom")
         self._shares_core = len(seeds) == 1 and is_short and sys.platform == "linux"
         self._stepping: AbstractContextManager[None] = nullcontext()
+        usual_period = min(max(100_000 // len(seeds), 1_000), 10_000)
+        self._seed_period = _SEED_PERIODS.get(family, usual_period)
         try:
-            self._open(seeds)
+            self._pools = Pools(self._open, len(seeds))
         except RuntimeError as error:
             if "failed to open" not in str(error):
                 raise
             message = f"--env-id {task} needs a data file that envpool lacks here: {error}"
             raise UsageError(message) from error
 
-        spec = self._pool.spec
+        spec, self._config = self._pools.first_pool.spec, self._pools.first_pool.config
         protocol = f"{task} on envpool"
         if difference := families.DIFFERENCES.get(task):
             protocol += f"; unlike Gymnasium's, {difference}"
@@ -85,7 +92,7 @@ class EnvpoolEnvs(Envs):
         time_limit = None if time_limit == _NO_LIMIT else time_limit
         self._own_time_limit = None if family in _KEEP_TIME_LIMITS else time_limit
 
-        first = self._reset()
+        first = self._reseed(np.zeros(len(seeds), int))
         is_atari = atari_protocol is not None
         super().__init__(
             request,
@@ -106,33 +113,40 @@ class EnvpoolEnvs(Envs):
         return self._console["ram"].copy() if self.is_atari else super().ram
 
     def render(self) -> np.ndarray:
-        return self._pool.render([0])[0]
+        return self._pools.first_pool.render([0])[0]
 
     def close(self) -> None:
-        self._pool.close()
+        self._pools.close()
 
-    def _open(self, seeds: list[int]) -> None:
+    def _open(self, seed_number: int) -> Any:
+        seeds = numbered_seeds(self._seeds, seed_number)
         before = one_core.native_threads() if self._shares_core else set()
         make = families.envpool().make_gymnasium
-        self._pool = make(self._task, num_envs=len(seeds), seed=seeds, **self._options)
+        pool = make(self._task, num_envs=len(seeds), seed=seeds, **self._options)
         if self._shares_core:
             self._stepping = one_core.SharedCore(one_core.native_threads() - before)
-
-    def _reset(self) -> RawObs:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*(precision lowered|overflow encountered)")
-            obs, self._info = self._pool.reset()
+            _ = pool.observation_space  # built on first use
+        return pool
+
+    def _restart(self, snapshot: Any, step: int) -> RawObs:
+        return self._reseed(np.full(self.num_envs, step))
+
+    def _reseed(self, numbers: np.ndarray) -> RawObs:
+        obs, self._info = self._pools.start(numbers)
         self._console = self._info
         return self._raw(obs, self._info)
 
-    def _restart(self, snapshot: Any, step: int) -> RawObs:
-        self._pool.close()
-        self._open(hashed_seeds([*self._seeds, step], self.num_envs))
-        return self._reset()
+    def _plan_seeds(self, number: int, is_due: np.ndarray) -> None:
+        self._pools.plan(number, is_due)
+
+    def _hold(self, is_held: np.ndarray) -> None:
+        self._pools.hold(is_held)
 
     def _step(self, actions: np.ndarray) -> Outcome:
         with self._stepping:
-            obs, rewards, terminated, truncated, info = self._pool.step(actions)
+            obs, rewards, terminated, truncated, info = self._pools.step(actions)
         self._info = info
         game_over = has_ended = terminated | truncated
         after_resets = last = self._raw(obs, info)
@@ -141,16 +155,14 @@ class EnvpoolEnvs(Envs):
             self.lost_life = info["lives"] < self._console["lives"]
             self._console = {name: info[name].copy() for name in ("lives", "ram")}
         if len(ended := has_ended.nonzero()[0]):
-            # The step after an end only resets, so take it now. `reset` would restart the whole
-            # game after a lost life.
-            first_obs, *_, reset_info = self._pool.step(actions[ended], ended)
+            first_obs, reset_info = self._pools.after_ends(ended, actions, game_over)
             after_resets = self._with_resets(last, first_obs, reset_info)
             for name in self._console if self.is_atari else ():
                 self._console[name][reset_info["env_id"]] = reset_info[name]
         if self._own_time_limit:
             is_overdue = (self._lengths + 1 >= self._own_time_limit) & ~has_ended
             if len(overdue := is_overdue.nonzero()[0]):
-                after_resets = self._with_resets(after_resets, *self._pool.reset(overdue))
+                after_resets = self._with_resets(after_resets, *self._pools.reset(overdue))
                 truncated, game_over = truncated | is_overdue, game_over | is_overdue
         return Outcome(last, rewards, terminated, truncated, game_over, after_resets)
 
@@ -180,7 +192,7 @@ class EnvpoolEnvs(Envs):
         return super()._take_numbers(env) if self._has_numbers else {}
 
     def _find_goal_reward(self) -> GoalReward:
-        return goals.of_envpool(self._task, self._pool.config)
+        return goals.of_envpool(self._task, self._config)
 
 
 def _options(family: str, protocol: atari.Protocol | None, request: Request) -> dict[str, Any]:

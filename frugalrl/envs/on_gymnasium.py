@@ -8,13 +8,15 @@ import numpy as np
 
 from frugalrl.envs import arguments, atari, faults, goals, infos
 from frugalrl.envs.actions import wants_mask
-from frugalrl.envs.base import Envs, GoalReward, hashed_seeds
+from frugalrl.envs.base import Envs, GoalReward, numbered_seeds
 from frugalrl.envs.checked import CheckedEnv
 from frugalrl.envs.group import Group, Seen
 from frugalrl.envs.recipe import Recipe
 from frugalrl.envs.request import Outcome, RawObs, Request
 from frugalrl.envs.spec import MASK_KEY
 from frugalrl.errors import UsageError
+
+_SEED_PERIOD = 500  # short, as a seed costs little and a step may cost much
 
 
 class GymnasiumEnvs(Envs):
@@ -34,6 +36,7 @@ class GymnasiumEnvs(Envs):
         wrappers = tuple(map(arguments.load_wrapper, request.wrappers))
         self._recipe = Recipe(source, wrappers, request, atari_protocol)
         self._seeds = seeds
+        self._seed_period = _SEED_PERIOD if atari_protocol is None else atari.SEED_PERIOD
         self._local_env: CheckedEnv | None = None  # for `compute_reward`, beside the workers
         self._group = _make_group(self._recipe, seeds)
         try:
@@ -84,8 +87,23 @@ class GymnasiumEnvs(Envs):
             self.protocol += f"; {self.obs.dtype} observations of {shape}"
 
     def _restart(self, snapshot: Any, step: int) -> RawObs:
-        seeds = hashed_seeds([*self._seeds, step], self.num_envs)
-        first = self._group.restart(snapshot or [None] * self.num_envs, seeds)
+        seeds = numbered_seeds(self._seeds, step)
+        return self._started(self._group.restart(snapshot or [None] * self.num_envs, seeds))
+
+    def _reseed(self, numbers: np.ndarray) -> RawObs:
+        return self._started(self._group.reseed(self._seeds_of(numbers)))
+
+    def _plan_seeds(self, number: int, is_due: np.ndarray) -> None:
+        self._group.plan_seeds(self._seeds_of(np.where(is_due, number, 0)))
+
+    def _hold(self, is_held: np.ndarray) -> None:
+        self._group.hold(is_held.tolist())
+
+    def _seeds_of(self, numbers: np.ndarray) -> list[int | None]:
+        seeds = {number: numbered_seeds(self._seeds, number) for number in set(numbers.tolist())}
+        return [seeds[number][env] if number else None for env, number in enumerate(numbers)]
+
+    def _started(self, first: Seen) -> RawObs:
         self._infos = first.infos
         if self.is_atari:
             self._lives = _lives(first)

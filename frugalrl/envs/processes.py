@@ -139,6 +139,15 @@ class Processes:
             after_resets = self._seen([new or old for new, old in zip(resets, lasts, strict=True)])
         return Stepped(self._seen(lasts), rewards, terminated, truncated, after_resets)
 
+    def plan_seeds(self, seeds: list[int | None]) -> None:
+        self._call("plan_seeds", seeds)
+
+    def reseed(self, seeds: list[int | None]) -> Seen:
+        return _joined(self._call("reseed", seeds))
+
+    def hold(self, is_held: list[bool]) -> None:
+        self._call("hold", is_held)
+
     def snapshot(self) -> list[Any]:
         """The environments of a worker that is dead or stuck get new seeds at a restart."""
         states: list[Any] = []

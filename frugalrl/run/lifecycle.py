@@ -20,6 +20,7 @@ from frugalrl.logs.speed import Speedometer
 from frugalrl.logs.terminal import say
 from frugalrl.run import evaluation
 from frugalrl.run.evaluator import Evaluator
+from frugalrl.run.in_flight import InFlight
 from frugalrl.storage import files, folder, trees
 from frugalrl.storage.folder import RunFolder
 from frugalrl.storage.progress import Progress
@@ -48,7 +49,8 @@ class Lifecycle:
         self.saver: Saver | None = None  # None for a script without checkpoints
         self.state: Any = None  # the newest that the script has handed over
         self.metric_sources: list[Callable[[], Mapping[str, float]]] = []  # asked for each row
-        self.is_open = self.was_finished = False
+        self.in_flight: InFlight | None = None  # None if a resume starts new episodes
+        self.is_open = self.was_finished = self.episodes_go_on = False
         self._closing = ExitStack()
         self._saved: tuple[Any, ...] | None = None  # the position of the newest checkpoint
 
@@ -101,9 +103,7 @@ class Lifecycle:
                 "Choose another --run-dir or --exp-name."
             )
         elif self.progress.step:
-            snapshots = self.progress.envs if self.all_envs[1:] else [self.progress.envs]
-            for envs, snapshot in zip(self.all_envs, snapshots, strict=True):
-                envs.restart(snapshot, self.progress.step)
+            self._resume_environments(saver)
             self.progress.restarts += 1
         return bool(saved)
 
@@ -177,6 +177,15 @@ class Lifecycle:
         until = min(self.evaluator.next_step(), self.args.total_timesteps)
         is_due = self.saver is not None and self.saver.is_due()
         return self.progress.step + steps < until and not (is_due or self.stopper.is_told())
+
+    def _resume_environments(self, saver: Saver) -> None:
+        if self.in_flight and saver.has_saved(InFlight.NAME):
+            saver.load_store(InFlight.NAME)
+            self.episodes_go_on = self.in_flight.rebuild(self.stopper)
+        if not self.episodes_go_on:
+            snapshots = self.progress.envs if self.all_envs[1:] else [self.progress.envs]
+            for envs, snapshot in zip(self.all_envs, snapshots, strict=True):
+                envs.restart(snapshot, self.progress.step)
 
     def _more_metrics(self) -> dict[str, float]:
         return {name: x for source in self.metric_sources for name, x in source().items()}

@@ -18,6 +18,7 @@ from frugalrl.run import planning
 from frugalrl.run.actors import Collect, InitActor, LocalActors, Player, PlayerRecipe, RayActors
 from frugalrl.run.algorithm import Algorithm, build_envs, jitted_init, policy_of
 from frugalrl.run.following import StateVariable
+from frugalrl.run.in_flight import InFlight
 from frugalrl.run.lifecycle import Lifecycle, NothingToDo
 from frugalrl.run.threads import Threads, WorkerThreads
 from frugalrl.storage.objects import ObjectStore
@@ -66,6 +67,9 @@ class TrainingRun:
 
         planning.plan_memory(life, planning.ScriptWorkload(algorithm, life.args, self.spec))
         self._saver = Saver(life.find_folder().path, life.args)
+        if self._args.rebuild_envs and not self._wants_ray():
+            life.in_flight = InFlight(life.all_envs, self._args.rebuild_seconds)
+            self._saver.add_store(InFlight.NAME, life.in_flight)
         has_checkpoint = not self._args.dry_run and life.resume(self._saver)
         self._has_nothing_to_do = self._args.dry_run or (life.was_finished and not has_checkpoint)
 
@@ -132,6 +136,8 @@ class TrainingRun:
                 f"the checkpoint's `{name}` does not fit this script: {error}. "
                 "Use the copy of the script in the run's folder."
             ) from error
+        if self._life.episodes_go_on and hasattr(store, "continue_episodes"):
+            store.continue_episodes()
         self._saver.remove_leftovers()
         return store
 

@@ -170,6 +170,10 @@ class Plumbing:
         """Become a saved replay, or that of a run's folder, with all episodes cut off."""
         replay_saving.load(self, path)
 
+    def continue_episodes(self) -> None:
+        """Right after `load`: streams with numbers or text as names go on where they were."""
+        replay_saving.continue_episodes(self)
+
     def packer(self) -> Callable[[Iterable[Any], int], Any]:
         """`pack(steps, count)`, which can be pickled, and makes a chunk of `count` rows."""
         arguments = self._arguments | {"hindsight": None}  # it holds this process's environment

@@ -9,6 +9,8 @@ import json
 import os
 from collections import OrderedDict, deque
 from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,14 @@ from frugalrl.storage.replay_layout import NONE
 from frugalrl.storage.replay_spilling import Folder, after_reads, keep_in, keys_of
 
 FORMAT_VERSION = 1
+
+
+@dataclass(eq=False)
+class _CutOff:
+    """A loaded stream. No row can have this as its name, so it only waits to be overwritten."""
+
+    name: int | str | None = None
+    had_ended: bool = True
 
 
 def save(replay: Any, path: str | os.PathLike[str]) -> list[Path]:
@@ -41,6 +51,7 @@ def save(replay: Any, path: str | os.PathLike[str]) -> list[Path]:
         "added": replay._added,
         "index_files": folder.index_files,
         "streams": [_saved_stream(replay, stream) for stream in replay._streams],
+        "open_streams": [_open_stream(replay, stream) for stream in replay._streams],
         "max_priority": replay._max_priority,
         "deferred": [
             (added, np.asarray(indices).tolist(), np.asarray(priorities).tolist())
@@ -91,11 +102,34 @@ def load(replay: Any, path: str | os.PathLike[str]) -> None:
     for number, frames in enumerate(replay._frames.values()):
         frames.on_disk.restore(frames, saved[_numbered("previous", number)], places[number])
     _read_index(replay)
-    _load_streams(replay, header["streams"])
+    _load_streams(replay, header["streams"], header.get("open_streams", []))
     _load_priorities(replay, header, saved["shares"])
     replay._rng.bit_generator.state = header["rng"]
     replay._updates_due = header.get("updates_due", 0.0)
     replay._queue = queue
+
+
+def continue_episodes(replay: Any) -> None:
+    """Give the loaded streams their names back, and let their last blocks fill on."""
+    loaded, replay._streams = replay._streams, OrderedDict()
+    for stream, (newest, ended) in loaded.items():
+        if isinstance(stream, _CutOff) and stream.name is not None:
+            for frames in replay._frames.values():
+                address, _ = frames.newest.pop(stream)
+                frames.newest[stream.name] = address, _reopen(frames, address)
+            stream, ended = stream.name, stream.had_ended
+        replay._streams[stream] = newest, ended
+
+
+def _reopen(frames: Any, address: int) -> bytes:
+    """Returns the observation whose newest frame is at this address."""
+    obs = frames.reader(frames.history(np.array([[address]]), frames.stack))().tobytes()
+    block, offset = divmod(address, frames.block_length)
+    if offset < frames.block_length - 1:
+        if not replay_layout.in_one_array(frames):
+            frames.blocks[block] = bytearray(frames.decode(frames.on_disk.read(block)))
+        frames.on_disk.forget(block)
+    return obs
 
 
 def _saved_file(path: Path) -> Path:
@@ -153,12 +187,17 @@ def _saved_stream(replay: Any, stream: Any) -> list[int]:
     return [address, replay._streams[stream][0], *other_addresses]
 
 
-def _load_streams(replay: Any, streams: list[list[int]]) -> None:
+def _open_stream(replay: Any, stream: Any) -> tuple[int | str | None, bool]:
+    name = stream.item() if isinstance(stream, np.generic) else stream
+    return name if isinstance(name, int | str) else None, bool(replay._streams[stream][1])
+
+
+def _load_streams(replay: Any, streams: list[list[int]], open_streams: list[Any]) -> None:
     replay._streams = OrderedDict()
     for frames in replay._frames.values():
         frames.newest = {}
-    for address, newest, *other_addresses in streams:
-        stream = object()  # under a name that no row can have, it only waits to be overwritten
+    for (address, newest, *other_addresses), facts in zip_longest(streams, open_streams):
+        stream = _CutOff(*facts or ())
         replay._streams[stream] = newest, True
         for frames, last in zip(replay._frames.values(), [address, *other_addresses], strict=True):
             frames.newest[stream] = last, b""

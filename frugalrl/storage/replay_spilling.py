@@ -68,6 +68,10 @@ class BlocksOnDisk:
             self.file_bytes -= int(self.places[block, 2])
             self.places[block] = NONE, 0, 0
 
+    def read(self, block: int) -> bytes:
+        key, start, length = self.places[block].tolist()
+        return self.files.mapped(key)[start : start + length]
+
     def write(self, frames: Any, with_filling: bool) -> np.ndarray:
         """Put the unwritten blocks in a new file. Returns `places`, with those of any copies."""
         self._cover(len(frames.previous))

@@ -73,6 +73,9 @@ class Saver:
             self._shared.append(name)
             self._untidied.append(name)
 
+    def has_saved(self, name: str) -> bool:
+        return self._chosen is not None and name in self._chosen.manifest()["stores"]
+
     def load_store(self, name: str, as_saved: bool = False) -> None:
         """`as_saved` is for the first release's scripts, which read their own layout."""
         if self._chosen:
