@@ -12,6 +12,9 @@ from functools import partial, reduce
 from operator import itemgetter
 from typing import Annotated, Any, Literal, NamedTuple
 
+import frugalrl  # before JAX, whose slow import could swallow a Ctrl-C
+
+# isort: split
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -19,7 +22,6 @@ import numpy as np
 import optax
 from flax import struct
 
-import frugalrl
 from frugalrl import Count, Envs, Fraction, NonNegative, Positive, Spec, Step, UsageError, Whole
 
 
@@ -48,15 +50,15 @@ class Args(frugalrl.AlgorithmArgs):
     frame_stack: Count | None = None
     """how many of the last pictures make an observation; by default 4 on Atari, and elsewhere 1"""
 
-    conv_channels: tuple[Count, ...] = (16, 32)
+    conv_channels: tuple[frugalrl.Size, ...] = (16, 32)
     """channels of each convolution; flat observations skip the convolutions"""
-    conv_kernels: tuple[Count, ...] = (4, 3)
+    conv_kernels: tuple[frugalrl.Size, ...] = (4, 3)
     """kernel size of each convolution"""
-    conv_strides: tuple[Count, ...] = (4, 2)
+    conv_strides: tuple[frugalrl.Size, ...] = (4, 2)
     """stride of each convolution"""
     pad_pictures: Annotated[bool, frugalrl.Formerly(False)] = True
     """pad where a convolution would otherwise miss the last rows or columns"""
-    hidden_sizes: tuple[Count, ...] = (256,)
+    hidden_sizes: tuple[frugalrl.Size, ...] = (256,)
     """dense layers after the convolutions"""
     layer_norm: bool = True
     """normalise each hidden dense layer"""

@@ -10,6 +10,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, Literal
 
+import frugalrl  # before JAX, whose slow import could swallow a Ctrl-C
+
+# isort: split
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -17,7 +20,6 @@ import numpy as np
 import optax
 from flax import struct
 
-import frugalrl
 from frugalrl import Count, Envs, Fraction, NonNegative, Positive, Spec, Step, UsageError, Whole
 from replay import Batch, Replay
 
@@ -41,17 +43,17 @@ class Args(frugalrl.OffPolicyArgs):
     frame_stack: Count | None = None
     """how many of the last pictures make an observation; by default 4 on Atari, and elsewhere 1"""
 
-    conv_channels: tuple[Count, ...] = (32, 64, 64)
+    conv_channels: tuple[frugalrl.Size, ...] = (32, 64, 64)
     """channels of each convolution; flat observations skip the convolutions"""
-    conv_kernels: tuple[Count, ...] = (8, 4, 3)
+    conv_kernels: tuple[frugalrl.Size, ...] = (8, 4, 3)
     """kernel size of each convolution"""
-    conv_strides: tuple[Count, ...] = (4, 2, 1)
+    conv_strides: tuple[frugalrl.Size, ...] = (4, 2, 1)
     """stride of each convolution"""
     pad_pictures: Annotated[bool, frugalrl.Formerly(False)] = True
     """pad where a convolution would otherwise miss the last rows or columns"""
-    hidden_sizes: tuple[Count, ...] = (512,)
+    hidden_sizes: tuple[frugalrl.Size, ...] = (512,)
     """dense layers after the convolutions"""
-    mlp_sizes: tuple[Count, ...] = (128, 128)
+    mlp_sizes: tuple[frugalrl.Size, ...] = (128, 128)
     """dense layers for flat observations"""
     activation: Literal["relu", "leaky_relu", "elu", "gelu", "silu", "tanh"] = "relu"
     """the activation of every hidden layer"""
@@ -66,7 +68,7 @@ class Args(frugalrl.OffPolicyArgs):
 
     gamma: Fraction = 0.99
     """the discount"""
-    n_step: Count = 5
+    n_step: Annotated[int, frugalrl.Range(1, 10**5, "from 1 to 1e5")] = 5
     """rewards summed before bootstrapping"""
     double_q: bool = False
     """let the online network choose the action that the target network values"""
@@ -78,7 +80,7 @@ class Args(frugalrl.OffPolicyArgs):
     """Adam's epsilon"""
     max_grad_norm: NonNegative = 10.0
     """clip the gradient to this norm; 0 for no clipping"""
-    batch_size: Count = 32
+    batch_size: frugalrl.Size = 32
     """transitions in an update"""
     learning_starts: Whole = 8_000
     """steps of warm-up before the first update"""
@@ -91,7 +93,7 @@ class Args(frugalrl.OffPolicyArgs):
     tau: Fraction = 1.0
     """how far the target network moves to the online one; 1 copies it"""
 
-    buffer_size: Annotated[int, frugalrl.Range(1, 10**9, "from 1 to 1e9")] = 1_000_000
+    buffer_size: frugalrl.Size = 1_000_000
     """transitions in the replay"""
     compress_replay: bool = True
     """compress the replay's frames, without loss"""

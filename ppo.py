@@ -10,6 +10,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
+import frugalrl  # before JAX, whose slow import could swallow a Ctrl-C
+
+# isort: split
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -17,7 +20,6 @@ import numpy as np
 import optax
 from flax import struct
 
-import frugalrl
 from frugalrl import ArraySpec, Count, Envs, Fraction, NonNegative, Positive, Spec, UsageError
 
 
@@ -38,15 +40,15 @@ class Args(frugalrl.AlgorithmArgs):
     frame_stack: Count | None = None
     """how many of the last pictures make an observation; by default 4 on Atari, and elsewhere 1"""
 
-    conv_channels: tuple[Count, ...] = (32, 64, 64)
+    conv_channels: tuple[frugalrl.Size, ...] = (32, 64, 64)
     """channels of each convolution of a picture"""
-    conv_kernels: tuple[Count, ...] = (8, 4, 3)
+    conv_kernels: tuple[frugalrl.Size, ...] = (8, 4, 3)
     """kernel size of each convolution"""
-    conv_strides: tuple[Count, ...] = (4, 2, 1)
+    conv_strides: tuple[frugalrl.Size, ...] = (4, 2, 1)
     """stride of each convolution"""
-    hidden_sizes: tuple[Count, ...] = (512,)
+    hidden_sizes: tuple[frugalrl.Size, ...] = (512,)
     """dense layers after the convolutions, which the policy and the value share"""
-    mlp_sizes: tuple[Count, ...] = (64, 64)
+    mlp_sizes: tuple[frugalrl.Size, ...] = (64, 64)
     """without pictures, the dense layers of the policy, and again of the value"""
     layer_norm: bool = True
     """normalise the dense layers after the convolutions"""
@@ -54,7 +56,7 @@ class Args(frugalrl.AlgorithmArgs):
     """standardise each pixel by its running mean and deviation"""
     recurrent: bool = False
     """give the networks a memory: a GRU after their dense layers"""
-    memory_size: Count = 64
+    memory_size: frugalrl.Size = 64
     """units of that GRU"""
     head: Literal["softmax", "mellowmax"] = "softmax"
     """how the policy's outputs become probabilities"""

@@ -10,6 +10,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, Literal, NamedTuple
 
+import frugalrl  # before JAX, whose slow import could swallow a Ctrl-C
+
+# isort: split
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -17,10 +20,7 @@ import numpy as np
 import optax
 from flax import struct
 
-import frugalrl
 from frugalrl import ArraySpec, Count, Envs, Fraction, Inputs, NonNegative, Positive, Spec
-
-Size = Annotated[int, frugalrl.Range(1, 10**9, "from 1 to 1e9")]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,18 +38,18 @@ class Args(frugalrl.AlgorithmArgs):
     frame_stack: Count | None = None
     """how many of the last pictures make an observation; by default 1"""
 
-    batch_size: Size | None = None
+    batch_size: frugalrl.Size | None = None
     """steps an update; by default 2,048, or the nearest that the other sizes divide"""
-    num_steps: Size | None = None
+    num_steps: frugalrl.Size | None = None
     """the same for each environment, in place of batch-size"""
-    minibatch_size: Size | None = None
+    minibatch_size: frugalrl.Size | None = None
     """steps in a gradient step; by default 64, or the nearest that divides the batch"""
-    num_minibatches: Size | None = None
+    num_minibatches: frugalrl.Size | None = None
     """the same as parts of the batch, in place of minibatch-size"""
-    update_epochs: Count = 10
+    update_epochs: Annotated[int, frugalrl.Range(1, 10**6, "from 1 to 1e6")] = 10
     """passes over the batch"""
 
-    hidden_sizes: tuple[Count, ...] = (64, 64)
+    hidden_sizes: tuple[frugalrl.Size, ...] = (64, 64)
     """hidden layers of the actor and of the critic"""
     critic_activation: Literal["tanh", "relu"] = "tanh"
     """the critic's activation; the actor has tanh"""
@@ -159,6 +159,8 @@ def batch_sizes(args: Args) -> tuple[int, int]:
     if batch is None:
         unit = math.lcm(args.num_envs, size or count or 64)
         batch = size * count if size and count else unit * max(round(2048 / unit), 1)
+    if batch > 10**9:
+        raise frugalrl.UsageError("--num-steps or --num-minibatches makes a batch of over 1e9")
     frugalrl.require_divisor("--num-envs", args.num_envs, "--batch-size", batch)
     frugalrl.require_divisor("--minibatch-size", size or 1, "--batch-size", batch)
     frugalrl.require_divisor("--num-minibatches", count or 1, "--batch-size", batch)

@@ -9,6 +9,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any
 
+import frugalrl  # before JAX, whose slow import could swallow a Ctrl-C
+
+# isort: split
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -16,7 +19,6 @@ import numpy as np
 import optax
 from flax import struct
 
-import frugalrl
 from frugalrl import Count, Envs, Fraction, Inputs, Layout, NonNegative, Positive, Spec, Step, Whole
 from replay import Batch, Replay
 
@@ -32,14 +34,14 @@ class Args(frugalrl.OffPolicyArgs):
     num_envs: Count = 1
     """environments that step together"""
 
-    hidden_sizes: tuple[Count, ...] = (256, 256)
+    hidden_sizes: tuple[frugalrl.Size, ...] = (256, 256)
     """hidden layers of the actor and of each critic"""
     layer_norm: bool = True
     """normalise the critics' hidden layers"""
 
     gamma: Fraction = 0.99
     """the discount"""
-    n_step: Count = 1
+    n_step: Annotated[int, frugalrl.Range(1, 10**5, "from 1 to 1e5")] = 1
     """rewards summed before bootstrapping; the steps between earn no entropy"""
     policy_lr: Positive = 1e-3
     """Adam's step size for the actor"""
@@ -47,22 +49,22 @@ class Args(frugalrl.OffPolicyArgs):
     """Adam's step size for the critics and the temperature"""
     learning_rate: Positive | None = None
     """one step size in place of both"""
-    batch_size: Count = 256
+    batch_size: frugalrl.Size = 256
     """transitions in an update"""
     learning_starts: Whole = 10_000
     """steps of random actions before the first update"""
-    updates_per_step: Positive = 1.0
+    updates_per_step: Annotated[float, frugalrl.Range(1e-9, 1e4, "from 1e-9 to 1e4")] = 1.0
     """updates that each later step earns"""
-    updates_per_call: Count = 16
+    updates_per_call: frugalrl.Size = 16
     """updates that wait for each other, to run in one jitted call"""
-    policy_frequency: Count = 2
+    policy_frequency: frugalrl.Size = 2
     """updates of the critics for each one of the actor and the temperature"""
-    target_network_frequency: Count = 1
+    target_network_frequency: frugalrl.Size = 1
     """updates of the critics for each move of their targets"""
     tau: Fraction = 0.005
     """how far the target critics move to the online ones"""
 
-    buffer_size: Annotated[int, frugalrl.Range(1, 10**9, "from 1 to 1e9")] = 1_000_000
+    buffer_size: frugalrl.Size = 1_000_000
     """transitions in the replay"""
     prioritized_replay: bool = False
     """sample in proportion to |TD error| ** alpha"""

@@ -9,6 +9,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, NamedTuple
 
+import frugalrl  # before JAX, whose slow import could swallow a Ctrl-C
+
+# isort: split
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -17,7 +20,6 @@ import optax
 from flax import struct
 from jax.scipy.special import ndtr, ndtri
 
-import frugalrl
 from frugalrl import Count, Envs, Fraction, Inputs, Layout, Positive, Spec, Step, Whole
 from replay import Replay, Sequences
 
@@ -33,7 +35,7 @@ class Args(frugalrl.OffPolicyArgs):
     num_envs: Count = 32
     """environments that step together"""
 
-    hidden_sizes: tuple[Count, ...] = (64, 64)
+    hidden_sizes: tuple[frugalrl.Size, ...] = (64, 64)
     """hidden layers of the policy, the value and the dual"""
     value_scale: Positive = 50.0
     """multiply the value network's output by this; 1 / (1 - gamma) suits rewards of about 1"""
@@ -56,16 +58,16 @@ class Args(frugalrl.OffPolicyArgs):
     """one step size in place of both"""
     anneal_lr: bool = True
     """lower the step sizes in a straight line to 0 over the run"""
-    batch_size: Count = 64
+    batch_size: frugalrl.Size = 64
     """sequences in an update"""
     learning_starts: Whole = 2_000
     """steps before the first update"""
-    updates_per_step: Positive = 0.0625
+    updates_per_step: Annotated[float, frugalrl.Range(1e-9, 1e4, "from 1e-9 to 1e4")] = 0.0625
     """updates that each later step earns"""
-    updates_per_call: Count = 8
+    updates_per_call: frugalrl.Size = 8
     """updates that wait for each other, to run in one jitted call"""
 
-    buffer_size: Annotated[int, frugalrl.Range(1, 10**9, "from 1 to 1e9")] = 1_000_000
+    buffer_size: frugalrl.Size = 1_000_000
     """transitions in the replay; once the early, varied ones leave it, the policy can collapse"""
 
 

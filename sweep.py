@@ -17,6 +17,7 @@ from frugalrl import UsageError, flags
 from frugalrl.cli.exits import exit_statuses
 from frugalrl.cluster import connecting, shipping
 from frugalrl.compute import jobs
+from frugalrl.logs.output import forgiving_output
 from frugalrl.logs.terminal import say
 from frugalrl.storage import files
 from frugalrl.tools import reports
@@ -121,5 +122,5 @@ def sweep(argv: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    with exit_statuses():
+    with exit_statuses(), forgiving_output():
         sys.exit(sweep(sys.argv[1:]))

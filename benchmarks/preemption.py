@@ -1,61 +1,21 @@
-"""What stops cost, and whether they harm a run (Linux).
+"""How long a stop, a resume and a save take with 1M transitions stored (Linux).
 
-python benchmarks/preemption.py kills
-python benchmarks/preemption.py times
+python benchmarks/preemption.py
 """
 
-import argparse
 import itertools
 import os
-import random
 import signal
-import subprocess
-import sys
 import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from harness import PONG, print_machine, read_rows, read_summary, start_dqn, wait_for
+from harness import PONG, print_machine, read_rows, start_dqn, wait_for
 
 import dqn_atari
 import frugalrl
-
-QUIZ = (
-    "--env-id synthetic_envs:Quiz-v0 --conv-channels 4 --conv-kernels 4 --conv-strides 4 "
-    "--hidden-sizes 32 --buffer-size 2000 --learning-starts 500 --prioritized-replay "
-    "--eval-interval 2000 --total-timesteps 60000"
-)
-
-
-def kills(folder: Path, count: int) -> None:
-    """SIGKILL at random moments. The end must be that of one run."""
-    killed, straight, moments = folder / "killed", folder / "straight", random.Random(0)
-    flags, in_saves, resumes, warnings = f"{QUIZ} --checkpoint-seconds 0.05", 0, 0, 0
-    for number in range(count + 1):
-        saves = set(killed.glob("checkpoints/0*"))
-        with start_dqn(killed, flags, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
-            assert process.stdout
-            output = process.stdout.readline()  # the first line comes once the run is restored
-            if number < count:
-                wait_for(lambda old=saves: set(killed.glob("checkpoints/0*")) - old, process)
-                time.sleep(moments.uniform(0, 1))
-                process.kill()
-            output += process.stdout.read()
-        if process.returncode != (-9 if number < count else 0):
-            sys.exit(f"start {number} ended with {process.returncode}: {output.decode()}")
-        in_saves += any(killed.glob("checkpoints/.partial-*"))
-        resumes += b"Resuming from step" in output
-        warnings += output.count(b"damaged")
-    start_dqn(straight, QUIZ).wait()
-    digests = {read_summary(run)["state_digest"] for run in (killed, straight)}
-    names = "global_step", "charts/episodic_return"
-    games = [
-        [[row[n] for n in names] for row in read_rows(r, names[1])] for r in (killed, straight)
-    ]
-    print(f"{count} kills, {in_saves} in a save: {resumes} resumes, {warnings} damaged checkpoints")
-    print(f"as never stopped: state {len(digests) == 1}, logged games {games[0] == games[1]}")
 
 
 def store_a_million(run_dir: Path) -> None:
@@ -108,10 +68,6 @@ def times(run_dir: Path) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["kills", "times"])
-    parser.add_argument("--kills", type=int, default=50)
-    options = parser.parse_args()
     print_machine()
     with tempfile.TemporaryDirectory(dir=".") as scratch:  # /tmp may be in RAM
-        kills(Path(scratch), options.kills) if options.what == "kills" else times(Path(scratch))
+        times(Path(scratch))

@@ -116,6 +116,26 @@ class Slow(gym.Env):
         return self.rows[self.steps], reward, self.steps == 100, False, {}
 
 
+class Drift(gym.Env):
+    """Keep a drifting point near 0, in episodes of 200 to 800 steps."""
+
+    observation_space = gym.spaces.Box(-np.inf, np.inf, (2,))
+
+    def __init__(self, is_continuous: bool = False) -> None:
+        self.action_space = gym.spaces.Box(0, 1, (1,)) if is_continuous else gym.spaces.Discrete(2)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.position, self.left = 0.0, int(self.np_random.integers(200, 800))
+        return np.array([self.position, self.left / 800], np.float32), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        self.position += 0.1 * (float(np.sum(action)) - 0.5) + self.np_random.normal(0, 0.02)
+        self.left -= 1
+        obs = np.array([self.position, self.left / 800], np.float32)
+        return obs, -min(abs(self.position), 1), self.left == 0, False, {}
+
+
 gym.register("Catch-v0", f"{__name__}:Catch")
 _ENTRY = f"{__name__}:Static"
 gym.register("Quiz-v0", _ENTRY, max_episode_steps=1, kwargs={"shape": (12, 12), "actions": 2})

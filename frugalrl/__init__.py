@@ -6,7 +6,7 @@ Each is imported at its first use, so that a report or a lone replay does not wa
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from frugalrl.compute import xla_flags
+from frugalrl.compute import interrupts, xla_flags
 
 if TYPE_CHECKING:
     from frugalrl.cli.main import main
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         Positive,
         Range,
         RunArgs,
+        Size,
         Whole,
         divisors,
         require_divisor,
@@ -44,7 +45,7 @@ _NAMES = {
     "errors": "UsageError",
     "flags": (
         "ActorArgs AlgorithmArgs OffPolicyArgs RunArgs Formerly Range "
-        "Count Fraction NonNegative Positive Whole divisors require_divisor"
+        "Count Fraction NonNegative Positive Size Whole divisors require_divisor"
     ),
     "logs.timing": "timed",
     "run.algorithm": "Algorithm Workers",
@@ -54,6 +55,7 @@ _NAMES = {
 _MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
 __all__ = list(_MODULES)
 
+interrupts.guard_imports()
 xla_flags.apply()
 
 

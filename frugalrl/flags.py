@@ -27,6 +27,7 @@ class Formerly:
 
 
 Count = Annotated[int, Range(1, math.inf, "1 or more")]
+Size = Annotated[int, Range(1, 10**9, "from 1 to 1e9")]  # of an array, which the plan then checks
 Whole = Annotated[int, Range(0, math.inf, "0 or more")]
 Positive = Annotated[float, Range(math.ulp(0), math.inf, "a finite number above 0")]
 NonNegative = Annotated[float, Range(0, math.inf, "a finite number, 0 or more")]
@@ -65,7 +66,7 @@ class RunArgs:
     """steps between rows of losses, speed and time shares"""
     eval_interval: Whole | None = None
     """steps between evaluations; 0 for none; by default spaced to cost under a tenth of the run"""
-    eval_episodes: Whole = 10
+    eval_episodes: Annotated[int, Range(0, 10**7, "from 0 to 1e7")] = 10
     """episodes in an evaluation; 0 for none"""
     evaluate: str | None = None
     """play the best model of this run folder, or this model file in one, in place of training"""
@@ -153,7 +154,7 @@ class AlgorithmArgs(RunArgs):
 class OffPolicyArgs(ActorArgs, AlgorithmArgs):
     """The same for scripts with a replay, which can also collect on Ray."""
 
-    updates_per_call: Count = 1
+    updates_per_call: Size = 1
     """updates that wait for each other, to run in one jitted call"""
 
 

@@ -59,9 +59,9 @@ def start():
     """Starts a script in a network, and kills it at the test's end."""
     started = []
 
-    def start_in(network, script, flags):
+    def start_in(network, script, flags, program=(sys.executable,)):
         output = dict(stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-        started.append(network.start([sys.executable, script, *shlex.split(flags)], **output))
+        started.append(network.start([*program, script, *shlex.split(flags)], **output))
         return started[-1]
 
     yield start_in
@@ -149,22 +149,25 @@ def test_an_edited_script_trains_through_a_hung_actor_a_lost_node_and_a_kill(clu
     assert ended["updates"] == pytest.approx((ended["global_step"] - 64) / 8, abs=1)
 
 
-def test_a_script_of_the_first_release_trains_with_actors(cluster, start):
+def test_a_script_of_the_first_release_trains_with_actors_under_uv(cluster, start):
     shutil.copy(ROOT / "tests/fixtures/release_1/scripts/dqn_atari.py", "released.py")
     flags = (
         f"--env-id CartPole-v1 {TINY} --total-timesteps 640 --eval-interval 0 --chunk-steps 4 "
-        f"--num-actors 1 --ray-address {namespaces.ADDRESS} --run-dir run"
+        f"--num-actors 1 --ray-address {namespaces.ADDRESS} --run-dir out"
     )
     node = cluster.add_node()
-    process = start(cluster, "released.py", flags)
+    # Under a parent that Ray takes for `uv run`, with the project's file in a folder above.
+    Path("run").write_text(f'{sys.executable} "$@"; exit $?')
+    Path("../pyproject.toml").touch()
+    process = start(cluster, "released.py", flags, ["bash", "-c", 'exec -a uv bash run "$@"', "-"])
     output = process.communicate(timeout=180)[0]
     cluster.kill(node)
     assert process.returncode == 0, output
     assert f"Actor 0 starts on {node}" in output
-    ended = summary("run")
+    ended = summary("out")
     assert (ended["global_step"], ended["updates"]) == (640, (640 - 64) / 8)
-    assert (newest("run", "replay/size"), newest("run", "actors/running")) == (640, 1)
-    assert column("run", "charts/episodic_return")
+    assert (newest("out", "replay/size"), newest("out", "actors/running")) == (640, 1)
+    assert column("out", "charts/episodic_return")
 
 
 def test_a_sweep_moves_a_lost_run_to_another_node_and_saves_on_a_signal(cluster, start):

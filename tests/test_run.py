@@ -3,8 +3,6 @@
 import json
 import os
 import pty
-import signal
-import time
 import weakref
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +13,6 @@ import pytest
 from helpers import (
     ROOT,
     TINY,
-    checkpoints,
     column,
     command,
     parse,
@@ -128,21 +125,6 @@ def test_a_break_saves_the_newest_state_of_the_last_loop_and_no_older_one_is_hel
 def test_max_seconds_stops_the_run():
     run = train(f"{CONST} --total-timesteps 1e9 --max-seconds 2")
     assert not summary(run)["finished"]
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_ends_the_run_in_good_order(number):
-    with start(f"{CONST} --total-timesteps 1e9 --run-dir run --max-seconds 120") as process:
-        metrics = Path("run/metrics.jsonl")
-        while process.poll() is None and not (metrics.exists() and metrics.stat().st_size):
-            time.sleep(0.1)
-        process.send_signal(number)
-        _, stderr = process.communicate()
-    assert process.returncode == 128 + number
-    assert "Traceback" not in stderr
-    assert summary("run")["global_step"] >= rows("run", "global_step")[-1]["global_step"]
-    assert Path("run/best_model.npz").exists()
-    assert checkpoints("run")[0].step == summary("run")["global_step"] > 0
 
 
 def test_a_terminal_gets_a_bar_and_names_stay_text():

@@ -92,7 +92,7 @@ def is_alive(pid):
     return False
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["ctrl-c", "sigterm"])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGUSR1], ids=["ctrl-c", "warning"])
 def test_a_signal_saves_every_run_and_leaves_no_process(number):
     Path("slow").touch()
     line = f"{TINY} --seeds 3 --jobs 2 --eval-episodes 0 --out out -- --total-timesteps 3000"
@@ -102,13 +102,13 @@ def test_a_signal_saves_every_run_and_leaves_no_process(number):
     wait_for(lambda: all(log.exists() and log.stat().st_size for log in logs), process)
     os.killpg(process.pid, number)  # as a terminal does
     assert "Repeat the command" in process.communicate(timeout=60)[0]
-    assert process.returncode == 128 + number
+    assert process.returncode == (130 if number == signal.SIGINT else 143)
     assert not any(is_alive(int(p)) for run in runs[:2] for p in (run / "pids").read_text().split())
     assert not runs[2].exists()
     steps = [summary(run)["global_step"] for run in runs[:2]]
     assert all(0 < step < 3000 for step in steps)
 
-    if number == signal.SIGTERM:
+    if number == signal.SIGUSR1:
         Path("slow").unlink()
         assert run_sweep(line.replace("--seeds 3", "--seeds 2")) == 0
         for run, step in zip(runs, steps, strict=False):

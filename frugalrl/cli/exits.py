@@ -1,26 +1,32 @@
 """From an error to a message and an exit status."""
 
-import signal
+import errno
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from frugalrl.compute.interrupts import prompt_exit
 from frugalrl.errors import UsageError, explanation
+
+_OF_THE_DISK = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT)
 
 
 @contextmanager
 def exit_statuses() -> Iterator[None]:
     """End the program with a message, in place of a traceback, where the cause is known."""
     try:
-        yield
+        with prompt_exit():
+            yield
     except UsageError as error:
-        print(f"error: {error}", *getattr(error, "__notes__", []), sep="\n", file=sys.stderr)
-        sys.exit(2)
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
+        _end(str(error), error, status=2)
     except Exception as error:
-        if explanation(error) is None:
-            raise
-        notes = getattr(error, "__notes__", [])
-        print(f"error: {explanation(error)}", *notes, sep="\n", file=sys.stderr)
-        sys.exit(1)
+        if message := explanation(error):
+            _end(message, error, status=1)
+        if isinstance(error, OSError) and error.errno in _OF_THE_DISK and error.filename:
+            _end(f"cannot use {error.filename}: {error.strerror}", error, status=1)
+        raise
+
+
+def _end(message: str, error: Exception, status: int) -> None:
+    print(f"error: {message}", *getattr(error, "__notes__", []), sep="\n", file=sys.stderr)
+    sys.exit(status)

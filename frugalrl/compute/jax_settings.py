@@ -1,11 +1,17 @@
 """How JAX compiles and uses a device. The user's own settings take precedence."""
 
+import glob
 import os
+import re
+import warnings
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import jax
 import platformdirs
+
+_CACHE_FAULT = r"Error (?:reading|writing) persistent compilation cache entry for '([^']+)'"
 
 
 def keep_compilations() -> None:
@@ -17,6 +23,26 @@ def keep_compilations() -> None:
             folder = platformdirs.user_cache_dir("frugalrl", ensure_exists=True)
             if os.access(folder, os.W_OK):
                 jax.config.update("jax_compilation_cache_dir", folder)
+    _heal_cache_on_warnings()
+
+
+def _heal_cache_on_warnings() -> None:
+    """JAX warns of an entry that a full disk has cut short, but never replaces it."""
+    show = warnings.showwarning
+
+    def heal_or_show(message: Any, *details: Any, **options: Any) -> None:
+        entries: list[Path] = []
+        if fault := re.match(_CACHE_FAULT, str(message)):
+            folder = Path(jax.config.values["jax_compilation_cache_dir"])
+            entries = list(folder.glob(f"{glob.escape(fault[1])}-*"))  # it names only the function
+        if entries and os.access(folder, os.W_OK):
+            for entry in entries:
+                entry.unlink(missing_ok=True)
+        else:
+            show(message, *details, **options)
+
+    warnings.filterwarnings("always", _CACHE_FAULT)
+    warnings.showwarning = heal_or_show
 
 
 def quick_compilation() -> dict[str, Any]:

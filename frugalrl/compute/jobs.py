@@ -86,7 +86,7 @@ def run_all(
     waiting, places = deque(jobs), dict[Job, Place]()
     processes: dict[Job, tuple[subprocess.Popen[bytes], int]] = {}  # and where its output begins
     told: set[Job] = set()
-    with Stopper(None) as stopper, hangup_as_sigterm():
+    with Stopper(None) as stopper:
         try:
             while processes or (waiting and not stopper.signal):
                 while waiting and not stopper.signal:
@@ -103,7 +103,7 @@ def run_all(
                     finish(job, *processes.pop(job))
                     del places[job]
                 watch(list(processes), ended)
-        except Exception:  # such as a write to a terminal that has gone
+        except Exception:
             for process, _ in processes.values():
                 process.terminate()
             for process, _ in processes.values():
@@ -155,15 +155,3 @@ def finish(job: Job, process: subprocess.Popen[bytes], begins: int) -> None:
     job.status = process.wait()
     with suppress(FileNotFoundError):
         job.output = job.log.read_bytes()[begins:].decode(errors="replace")
-
-
-@contextmanager
-def hangup_as_sigterm() -> Iterator[None]:
-    """A closed terminal stops the jobs too, unless under nohup."""
-    before = signal.getsignal(signal.SIGHUP)
-    if before != signal.SIG_IGN:
-        signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGHUP, before)

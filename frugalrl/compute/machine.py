@@ -32,11 +32,16 @@ def free_memory() -> tuple[int, str]:
 def room_in_cgroups(root: Path = Path("/")) -> Iterator[int]:
     for controller, (mount, limit_name, counters) in _CGROUPS.items():
         for group in _cgroups(root, controller, mount):
-            limit_file = group / limit_name
-            if limit_file.exists() and (limit := limit_file.read_text().strip()) != "max":
-                words = (group / "memory.stat").read_text().split()
-                stat = dict(zip(words[::2], words[1::2], strict=True))
-                yield int(limit) - sum(int(stat.get(name, 0)) for name in counters)
+            with suppress(OSError, ValueError):  # no such file, or "max"
+                yield int((group / limit_name).read_text()) - _held_in(group, counters)
+
+
+def _held_in(group: Path, counters: tuple[str, ...]) -> int:
+    try:
+        stat = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+        return sum(int(stat.get(name, 0)) for name in counters)
+    except (OSError, ValueError):  # gVisor has a limit, but no counters
+        return psutil.Process().memory_info().rss
 
 
 def core_count(root: Path = Path("/")) -> int:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, get_args
 
 import gymnasium as gym
@@ -90,8 +90,10 @@ def make_envs(
     try:
         with faults.blaming_environment(request.env_id):
             make = lookup.find(request, backend, sticky_actions)
-            if num_envs > _MANY_ENVS:
-                _check_room_for(num_envs, make, request)
+            plain = dataclasses.replace(request, processes=0, render=False)
+            check_room_for(
+                num_envs, lambda n: make(plain, list(range(n))), f"--num-envs {num_envs}"
+            )
             envs = make(request, hashed_seeds(seed, num_envs))
     except gym.error.Error as error:
         raise UsageError(f"--env-id {env_id}: {error}") from error
@@ -126,17 +128,19 @@ def _check_choice(name: str, value: Any, allowed: tuple[Any, ...]) -> None:
         raise UsageError(f"{name} must be one of {', '.join(map(str, allowed))}, not {value!r}")
 
 
-def _check_room_for(num_envs: int, make: lookup.Maker, request: Request) -> None:
-    request = dataclasses.replace(request, processes=0, render=False)
-    with make(request, [0]):  # loads the libraries
+def check_room_for(num_envs: int, make: Callable[[int], Envs], flags: str) -> None:
+    """Refuse many environments before they are made, from what a few take."""
+    if num_envs <= _MANY_ENVS:
+        return
+    with make(1):  # loads the libraries
         before = psutil.Process().memory_info().rss
-        with make(request, list(range(count := 32))) as some:
+        with make(count := 32) as some:
             growth = psutil.Process().memory_info().rss - before
     obs_bytes = sum(batch[0].nbytes for _, batch in leaves_of(some.obs))
     each = max(growth / count, 4096) + 8 * obs_bytes  # a round holds several copies
     free, limit = machine.free_memory()
     if num_envs * each > free:
         raise UsageError(
-            f"--num-envs {num_envs} needs about {num_envs * each / 1e9:,.1f} GB of RAM, but there "
-            f"is {free / 1e9:.1f} GB ({limit}). About {free / each / 2:.0f} would fit."
+            f"{flags} needs about {num_envs * each / 1e9:,.1f} GB of RAM, but there is "
+            f"{free / 1e9:.1f} GB ({limit}). About {free / each / 2:.0f} environments would fit."
         )

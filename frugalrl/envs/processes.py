@@ -24,10 +24,11 @@ import cloudpickle
 import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from frugalrl.compute.stopping import STOP_SIGNALS
 from frugalrl.envs import faults
 from frugalrl.envs.group import Facts, Seen, Stepped
 from frugalrl.envs.recipe import Recipe
-from frugalrl.envs.worker import CLOSING_SECONDS, STOP_SIGNALS, Failure
+from frugalrl.envs.worker import CLOSING_SECONDS, Failure
 from frugalrl.errors import UsageError
 
 _PROGRAM = """\

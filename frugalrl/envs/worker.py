@@ -14,12 +14,13 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
+from frugalrl.compute.stopping import STOP_SIGNALS
 from frugalrl.envs import faults
 from frugalrl.envs.group import Group, Seen, Stepped
 from frugalrl.errors import explain, explanation
+from frugalrl.logs.output import forgiving_output
 
 CLOSING_SECONDS = 3.0  # for the environments to close, before their process is killed
-STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1}
 
 
 class Failure(NamedTuple):
@@ -27,6 +28,7 @@ class Failure(NamedTuple):
     trace: str
 
 
+@forgiving_output()
 def serve(descriptor: int, parent: int, env_id: str) -> None:
     # Slurm signals every process of a job. The parent saves first, and then closes this one.
     # A handler, because the simulator's own processes would inherit SIG_IGN.

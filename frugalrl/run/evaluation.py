@@ -1,6 +1,7 @@
 """Playing whole games with a policy, on environments of their own."""
 
 import json
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -71,6 +72,10 @@ def evaluate_saved(args: RunArgs, envs: Envs, policy: Policy, untrained_model: A
     if args.capture_video:
         check_rendering(envs)
         video_path = run_dir / "videos" / f"{model_path.stem}-seed-{args.seed}.mp4"
+        if not os.access(video_path.parent if video_path.parent.exists() else run_dir, os.W_OK):
+            raise UsageError(
+                f"--capture-video: cannot write in {video_path.parent}. Evaluate a copy of the run."
+            )
     print(envs.protocol, flush=True)
     episodes = play(envs, policy, model, args.eval_episodes, (args.seed, AFTERWARDS), video_path)
     returns = [episode.score for episode in episodes]

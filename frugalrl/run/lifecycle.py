@@ -15,6 +15,7 @@ from frugalrl.envs import Envs, Episode, faults
 from frugalrl.errors import UsageError
 from frugalrl.flags import RunArgs, flag, spelled
 from frugalrl.logs import timing, tracking
+from frugalrl.logs.output import forgiving_output
 from frugalrl.logs.recorder import Recorder
 from frugalrl.logs.speed import Speedometer
 from frugalrl.logs.terminal import say
@@ -60,6 +61,7 @@ class Lifecycle:
         if self.args.track:
             tracking.check_wandb_login()
         self._closing.enter_context(self.stopper)
+        self._closing.enter_context(forgiving_output())
         self._closing.enter_context(timing.on_clock(self.clock))
         return self
 
@@ -97,10 +99,10 @@ class Lifecycle:
                 f"This run is already finished: {path}\nTo extend it, give that folder as "
                 "--run-dir with a larger --total-timesteps. To repeat it, use another --exp-name."
             )
-        elif (path / folder.METRICS).exists() and not (path / folder.CHECKPOINTS).exists():
+        elif not saved and folder.had_checkpoints(path):
             raise UsageError(
                 f"the run in {path} has no checkpoints, so it cannot be continued. "
-                "Choose another --run-dir or --exp-name."
+                "Nothing was changed. Choose another --run-dir or --exp-name."
             )
         elif self.progress.step:
             self._resume_environments(saver)

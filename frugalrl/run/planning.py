@@ -17,6 +17,8 @@ from frugalrl.logs.terminal import say
 from frugalrl.run import shrinking
 from frugalrl.run.algorithm import Algorithm, build_envs, jitted_init
 from frugalrl.run.lifecycle import Lifecycle
+from frugalrl.storage import folder
+from frugalrl.storage.checkpoints import Checkpoints
 
 _LIBRARY_BYTES = 250e6  # compilers, evaluation environments and logs, beyond what is loaded already
 _TRIAL_STEPS, _TRIAL_SECONDS, _TRIAL_BYTES = 480, 2, 50e6
@@ -28,6 +30,7 @@ class Learning(NamedTuple):
     lowered: jax.stages.Lowered | None  # the update
     batches_waiting: int = 2
     workers: int = 0
+    drawing_bytes: int = 0
 
 
 class Workload(ABC):
@@ -68,7 +71,9 @@ class ScriptWorkload(Workload):
             return Learning(state, batch=None, lowered=None)
         batch = self._store.example_batch()
         waiting = getattr(self._store, "batches_in_flight", 2)
-        return Learning(state, batch, algorithm.update.lower(args, state, batch), waiting)
+        lowered = algorithm.update.lower(args, state, batch)
+        drawing = getattr(self._store, "drawing_bytes", 0)
+        return Learning(state, batch, lowered, waiting, drawing_bytes=drawing)
 
     def under(self, args: Any) -> tuple[Self, Envs]:
         with build_envs(self._algorithm.make_envs, args, 1, args.seed) as envs:
@@ -92,7 +97,10 @@ def plan_memory(life: Lifecycle, workload: Workload) -> None:
         return planner.plan(smaller_workload, its_envs), its_envs
 
     if place := room.shortage(items):
-        advice = shrinking.advice(args, envs, items, room, replan)
+        advise = shrinking.advice
+        if Checkpoints(run_folder.path / folder.CHECKPOINTS).kept():
+            advise = shrinking.advice_under_way
+        advice = advise(args, envs, items, room, replan)
         raise UsageError(f"{room.describe_shortage(items, place)}\n{advice}")
     _warn_of_older_saves(workload, items, room)
 
@@ -125,6 +133,7 @@ class Planner:
         items += [
             Item(device, "batch", batch_bytes, "batch"),
             Item("RAM", "batches on their way", learning.batches_waiting * batch_bytes, "batch"),
+            Item("RAM", "drawing a batch's n-step windows", learning.drawing_bytes, "batch"),
             Item("RAM", "the state's copy in a save", state_bytes, "network"),
             Item("disk", f"{saves} checkpoints and models", 1.25 * saves * state_bytes, "network"),
         ]

@@ -28,7 +28,22 @@ def advice(args: RunArgs, envs: Envs, items: list[Item], room: Room, replan: Rep
         for changes in choices
         if changes
     ]
-    return "\n".join(f"It would fit with {flags}" for flags in typed) or "No flag makes it fit."
+    found = "\n".join(f"It would fit with {flags}" for flags in typed)
+    return found or "Lower the flags that set the size of that part."
+
+
+def advice_under_way(
+    args: RunArgs, envs: Envs, items: list[Item], room: Room, replan: Replan
+) -> str:
+    """For a run with a checkpoint, which cannot change what it learns."""
+    if not room.shortage(replan(dataclasses.replace(args, keep_checkpoints=1))[0]):
+        return "It would fit with --keep-checkpoints 1"
+    anew = advice(args, envs, items, room, replan)
+    return (
+        "This run has begun, so it keeps its sizes. Free that much here, or copy its folder to a "
+        "larger machine and repeat the command there.\n"
+        + anew.replace("It would fit", "A new run, in another --run-dir, would fit")
+    )
 
 
 def _shrink(

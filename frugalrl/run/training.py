@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from frugalrl import errors
 from frugalrl.compute import updates
 from frugalrl.envs import Envs, Episode
+from frugalrl.envs.making import check_room_for
 from frugalrl.errors import UsageError
 from frugalrl.flags import ActorArgs, AlgorithmArgs
 from frugalrl.logs import timing
@@ -38,6 +39,12 @@ def open_run(args: AlgorithmArgs, algorithm: Algorithm) -> Iterator["TrainingRun
         errors.warn(f"--env-processes {args.env_processes} is more than --num-envs can use")
     with ExitStack() as stack:
         count = algorithm.workers.count(args) if algorithm.workers else 1
+        if count > 1:
+            check_room_for(
+                count * args.num_envs,
+                make=partial(build_envs, algorithm.make_envs, args, seed=0, processes=0),
+                flags=f"--num-envs {args.num_envs} in each of {count} workers (--num-workers)",
+            )
         seeds = [args.seed, *((args.seed, 0, worker) for worker in range(1, count))]
         all_envs = [
             stack.enter_context(build_envs(algorithm.make_envs, args, args.num_envs, seed))

@@ -90,7 +90,7 @@ class Checkpoints:
             manifest = {
                 "format_version": FORMAT_VERSION,
                 "files": {str(p.relative_to(partial)): _checksum_of_file(p) for p in own},
-                "shared_files": [str(p.relative_to(self.root.resolve())) for p in shared],
+                "shared_files": self._names_of(shared),
                 **json.loads(json.dumps(notes)),
             }
             for written in {*own, *(p.parent for p in [*own, *shared])}:
@@ -118,8 +118,20 @@ class Checkpoints:
             shutil.rmtree(partial)
         needed = {self.root / name for _, m in self.readable() for name in m["shared_files"]}
         for name in shared_folders:
-            for path in set(_files_under(self.root / name)) - needed:
+            for path in set(_own_files(self.root / name)) - needed:
                 path.unlink()
+
+    def _names_of(self, shared: list[Path]) -> list[str]:
+        """Their places under the root, where a folder may be a link to another disk."""
+        homes = {
+            path.resolve(): Path(path.name) for path in self.root.iterdir() if path.is_symlink()
+        }
+        homes[self.root.resolve()] = Path()
+        names = []
+        for path in shared:
+            home = next(parent for parent in path.parents if parent in homes)
+            names.append(str(homes[home] / path.relative_to(home)))
+        return names
 
     def _next_path(self, step: int) -> Path:
         number = max((checkpoint.number for checkpoint in self.kept()), default=0) + 1
@@ -128,6 +140,15 @@ class Checkpoints:
 
 def _files_under(folder: Path) -> list[Path]:
     return sorted(path for path in folder.rglob("*") if path.is_file())
+
+
+def _own_files(folder: Path) -> list[Path]:
+    """The folder that a link leads to may hold the user's other files too."""
+    if not folder.is_symlink():
+        return _files_under(folder)
+    return [
+        p for p in folder.glob("*") if _REPLAY_FILE.fullmatch(p.name.removeprefix(files.PARTIAL))
+    ]
 
 
 def _checksum_of_file(path: Path) -> str:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from frugalrl import flags
-from frugalrl.errors import UsageError
+from frugalrl.errors import UsageError, warn
 from frugalrl.flags import RunArgs, flag, spelled
 from frugalrl.storage import files
 
@@ -49,6 +49,7 @@ def write(
         "protocol": protocol,
         "device": device,
         "versions": versions,
+        "earlier_versions": _earlier_versions(earlier, versions) if earlier else [],
         "wandb_id": (earlier or {}).get("wandb_id"),
     }
     files.write_json(run_dir / NAME, config)
@@ -102,6 +103,16 @@ def is_same_command(config: Config, args: RunArgs) -> bool:
         name in later and getattr(args, name) == getattr(type(args), name, None)
         for name in other_values(config, args)
     )
+
+
+def _earlier_versions(config: Config, now: dict[str, str]) -> list[dict[str, str]]:
+    then, before_that = config.get("versions", {}), config.get("earlier_versions", [])
+    changed = [name for name in now if then.get(name, now[name]) != now[name]]
+    if not changed:
+        return before_that
+    changes = ", ".join(f"{name} {now[name]} (it had {then[name]})" for name in changed)
+    warn(f"this run goes on with {changes}, so it may take another course. {NAME} lists both.")
+    return [*before_that, then]
 
 
 def _later_flags(config: Config, args: RunArgs) -> set[str]:

@@ -1,5 +1,6 @@
 """Paths, and writes that leave either the old file or the new one, whenever the power goes."""
 
+import itertools
 import json
 import os
 import re
@@ -63,3 +64,9 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 def copy(source: Path, target: Path) -> None:
     with replacing(target) as partial:
         shutil.copyfile(source, partial)
+
+
+def set_aside(path: Path, word: str) -> None:
+    """Rename it to the first free NAME_WORD_N."""
+    names = (path.with_stem(f"{path.stem}_{word}_{n}") for n in itertools.count(1))
+    path.rename(next(name for name in names if not name.exists()))

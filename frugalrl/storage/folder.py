@@ -9,9 +9,9 @@ import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
-from frugalrl.errors import UsageError
+from frugalrl.errors import UsageError, warn
 from frugalrl.flags import RunArgs, learning_settings
 from frugalrl.storage import config, files
 
@@ -104,8 +104,7 @@ class RunFolder:
         script = config.script_of(self._args)
         copy = self.path / script.name
         if copy.exists() and copy.read_bytes() != script.read_bytes():
-            names = (copy.with_stem(f"{copy.stem}_earlier_{n}") for n in itertools.count(1))
-            copy.rename(next(name for name in names if not name.exists()))
+            files.set_aside(copy, "earlier")
         if not copy.exists():
             files.copy(script, copy)
 
@@ -118,15 +117,31 @@ def claim(run_dir: Path) -> IO[bytes]:
     except BlockingIOError:
         lock.close()
         raise _in_use(run_dir) from None
+    except OSError as error:  # as on some Lustre and NFS mounts
+        warn(f"{run_dir} cannot be locked ({error.strerror}), so do not start this run twice")
     return lock
 
 
-def is_finished(run_dir: Path, total_timesteps: int = 0) -> bool:
+def read_summary(run_dir: Path) -> dict[str, Any] | None:
+    """None while the run trains, after a kill, and if the file is damaged."""
     with suppress(FileNotFoundError, ValueError):
-        summary = json.loads((run_dir / SUMMARY).read_bytes())
-        settled = max(summary["global_step"], summary.get("ended_early_of") or 0)
-        return summary["finished"] and settled >= total_timesteps
-    return False
+        match summary := json.loads((run_dir / SUMMARY).read_bytes()):
+            case {"global_step": int(), "finished": bool(), "seconds": dict()}:
+                return summary
+    return None
+
+
+def is_finished(run_dir: Path, total_timesteps: int = 0) -> bool:
+    if not (summary := read_summary(run_dir)):
+        return False
+    settled = max(summary["global_step"], summary.get("ended_early_of") or 0)
+    return summary["finished"] and settled >= total_timesteps
+
+
+def had_checkpoints(run_dir: Path) -> bool:
+    """For a run that has none: whether they were removed, or it never came as far as a save."""
+    has_lost_folder = (run_dir / METRICS).exists() and not (run_dir / CHECKPOINTS).exists()
+    return has_lost_folder or bool((read_summary(run_dir) or {}).get("state_digest"))
 
 
 def last_step(run_dir: Path) -> int:

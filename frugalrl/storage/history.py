@@ -5,9 +5,9 @@ would lose rows gets its own copy, so that --resume-from can still reach it.
 """
 
 import filecmp
-import itertools
 from pathlib import Path
 
+from frugalrl.errors import warn
 from frugalrl.storage import files, folder
 from frugalrl.storage.checkpoints import Checkpoint, Checkpoints
 
@@ -29,6 +29,13 @@ def rewind(run_dir: Path, checkpoints: Checkpoints, target: Checkpoint | None) -
         wanted = present[: lengths.get(name, 0)]
         if target and (target.path / name).exists():
             wanted = (target.path / name).read_bytes()
+        if name == folder.METRICS:
+            wanted = wanted[: wanted.rfind(b"\n") + 1]  # or the next row would be glued on
+            if len(wanted) < lengths.get(name, 0):
+                warn(f"{log} has lost rows since the checkpoint. Training is not affected.")
+            if present and not target:
+                files.set_aside(log, "abandoned")
+                continue
         if wanted == present:
             continue
         for other, manifest in others:
@@ -44,8 +51,7 @@ def _rewind_best_model(run_dir: Path, saved: Path | None) -> None:
     saved = saved if saved and saved.exists() else None
     if best.exists() and not (saved and filecmp.cmp(best, saved, shallow=False)):
         # It may be the best that the user has, and no checkpoint need hold it.
-        names = (best.with_stem(f"{best.stem}_abandoned_{n}") for n in itertools.count(1))
-        best.rename(next(name for name in names if not name.exists()))
+        files.set_aside(best, "abandoned")
     if saved and not best.exists():
         files.copy(saved, best)
 

@@ -21,7 +21,8 @@ class Files:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.unsaved: set[int] = set()  # no save refers to these, so they go when their frames do
-        self.mapped = functools.lru_cache(maxsize=256)(self._map)  # each holds a file descriptor
+        descriptors = os.sysconf("SC_OPEN_MAX")  # each map holds one
+        self.mapped = functools.lru_cache(min(256, max(descriptors // 4, 1)))(self._map)
 
     def path(self, key: int) -> Path:
         return self.folder / f"{key:016x}.bin"

@@ -56,11 +56,13 @@ class Plumbing:
 
         self._has_pictures = any(frames.is_picture for frames in self._frames.values())
         self.batches_in_flight = 1 + (_MAX_QUEUED if self._has_pictures else 1)  # at most
+        self.drawing_bytes = 32 * self.batch_size * self.updates_per_call * self.n_step  # about
         self._updates_due = 0.0
         self._queue: deque[Future[Any]] = deque()
         self._threads = ThreadPoolExecutor(_THREADS, "replay")  # they start as they are needed
         self._unfinished: set[Future[Any]] = set()  # files must outlive these reads
         self._folder: Any = None
+        self._folder_link: Path | None = None  # saves name this, so that its target can move
         for frames in self._frames.values():
             if not in_one_array(frames):
                 frames.faster_reader = replay_lz4.Reader(frames)

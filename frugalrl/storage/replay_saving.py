@@ -47,7 +47,7 @@ def save(replay: Any, path: str | os.PathLike[str]) -> list[Path]:
     header = {
         "format_version": FORMAT_VERSION,
         "layout": replay_layout.of_replay(replay),
-        "folder": os.path.relpath(folder.files.folder, path.parent),
+        "folder": os.path.relpath(replay._folder_link or folder.files.folder, path.parent),
         "added": replay._added,
         "index_files": folder.index_files,
         "streams": [_saved_stream(replay, stream) for stream in replay._streams],

@@ -20,9 +20,10 @@ Fill = Callable[[np.ndarray, Iterator[Any]], None]  # writes frames, from the bl
 
 
 def keep_in(replay: Any, folder: str | os.PathLike[str]) -> None:
-    folder = Path(folder).resolve()
+    named, folder = Path(folder).absolute(), Path(folder).resolve()
     if replay._folder is None:
         replay._folder = Folder(replay, Files(folder))
+        replay._folder_link = named.parent.resolve() / named.name if named.is_symlink() else None
     elif folder != replay._folder.files.folder:
         raise ValueError(f"this replay is already kept in {replay._folder.files.folder}")
 
@@ -122,7 +123,7 @@ class BlocksOnDisk:
                 slack = start % mmap.PAGESIZE
                 mapped(key).madvise(mmap.MADV_WILLNEED, start - slack, length + slack)
             contents = (
-                content or memoryview(mapped(key))[start : start + length]
+                content or mapped(key)[start : start + length]  # a view would keep the file open
                 for content, key, start, length in zip(held, *places.T.tolist(), strict=True)
             )
             fill(stacks, contents)

@@ -81,10 +81,7 @@ def _read(path: Path) -> Record:
 
     curve = table(_RETURN)
     curve[:, 2] = trailing_means(curve[:, 2])
-    try:
-        summary = json.loads((path / folder.SUMMARY).read_bytes())
-    except FileNotFoundError:  # it is training, or was killed
-        summary = _summary_so_far(rows)
+    summary = folder.read_summary(path) or _summary_so_far(rows)
     source = ""
     with suppress(FileNotFoundError):
         source = hashlib.sha256((path / described["script"]).read_bytes()).hexdigest()

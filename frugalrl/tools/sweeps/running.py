@@ -4,12 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from frugalrl.compute.jobs import Job
+from frugalrl.compute.stopping import STOP_SIGNALS
 from frugalrl.logs.terminal import say
 from frugalrl.storage import folder
 from frugalrl.tools.board import Board
 from frugalrl.tools.sweeps.checking import Planned
 
 LOG = "output.log"
+_NO_FAILURE = (0, 143, *(-number for number in STOP_SIGNALS))  # with a save, or before any work
 
 
 def train(
@@ -30,7 +32,7 @@ def train(
         return min((job.step or folder.last_step(job.log.parent)) / steps[job.name], 1)
 
     def outcome(job: Job) -> str:
-        if job.status not in (0, -15, 143):  # with or without a save, after a SIGTERM
+        if job.status not in _NO_FAILURE:
             return f"FAILED: {job.cause()}"
         return (
             "finished"

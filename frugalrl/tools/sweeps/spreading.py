@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from frugalrl.cluster import connecting, hosting, mirroring, shipping
-from frugalrl.compute import jobs
 from frugalrl.compute.jobs import Job
 from frugalrl.compute.stopping import Stopper
 from frugalrl.errors import UsageError, warn
@@ -50,7 +49,6 @@ def run_all(
     with (
         connecting.connected(cluster.address, cluster.timeout, code | cluster.files),
         Stopper(None) as stopper,
-        jobs.hangup_as_sigterm(),
         ThreadPoolExecutor(at_once or DEFAULT_AT_ONCE) as threads,
     ):
         futures = {threads.submit(remote_job.run): remote_job for remote_job in remote_jobs}
