@@ -1,4 +1,4 @@
-"""What the bonus costs on Montezuma's Revenge, and whether restarts show in a run.
+"""What the bonus costs on Montezuma's Revenge, and what the start of a long run scores.
 
 python benchmarks/a3c_montezuma.py speed
 python benchmarks/a3c_montezuma.py restarts     # a repeated command resumes the run
@@ -11,13 +11,10 @@ import time
 from collections import Counter
 from pathlib import Path
 
-import numpy as np
 from harness import print_machine, read_rows, script_speed, start_script
 
 FLAGS = "--sticky-actions 0.25 --max-episode-steps 4500"  # the original's protocol
 BONUSES = {"off": "--bonus-beta 0", "histogram": "", "cts": "--density-model cts"}
-WATCHED = "charts/bonus", "losses/entropy", "losses/value_loss"
-WINDOW = 25  # rows of the log on each side of a point: 50,000 steps
 
 
 def speed(rounds: int) -> None:
@@ -49,19 +46,8 @@ def train_with_restarts(run_dir: Path, steps: int, seconds: float) -> None:
 
 def report(run_dir: Path) -> None:
     restarts = [row["global_step"] for row in read_rows(run_dir, "charts/restarts")]
-    rows = read_rows(run_dir, WATCHED[0])
-    steps = np.array([row["global_step"] for row in rows])
-    print(f"{steps[-1]:,} steps, with restarts at {restarts}")
-    at = [i for i in np.searchsorted(steps, restarts, "right") if WINDOW <= i <= len(rows) - WINDOW]
-    for name in WATCHED:
-        means = np.convolve([row[name] for row in rows], np.ones(WINDOW) / WINDOW, "valid")
-        changes = means[WINDOW:] / means[:-WINDOW] - 1  # the first is at row WINDOW
-        away = [i for i in range(len(changes)) if all(abs(i + WINDOW - j) >= WINDOW for j in at)]
-        low, high = np.percentile(changes[away], [2.5, 97.5])
-        print(
-            f"{name}: {', '.join(f'{changes[i - WINDOW]:+.0%}' for i in at)} at the restarts; "
-            f"95% of other points have {low:+.0%} to {high:+.0%}"
-        )
+    rows = read_rows(run_dir, "charts/bonus")
+    print(f"{rows[-1]['global_step']:,} steps, with restarts at {restarts}")
     games = read_rows(run_dir, "charts/episodic_return")
     scoring = [(g["global_step"], g["charts/episodic_return"]) for g in games]
     scoring = [game for game in scoring if game[1]]

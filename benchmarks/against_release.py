@@ -91,6 +91,7 @@ def train(code: Path, script: str, flags: str, scratch: Path) -> Result:
         note, log, run_dir = (Path(folder, name) for name in ("note.json", "log", "run"))
         command = [sys.executable, "first_step.py", str(note), str(code / f"{script}.py")]
         command += [*flags.split(), "--eval-interval", "0", "--run-dir", str(run_dir)]
+        command += ["--no-rebuild-envs"] * (code == ROOT)  # or the seeds would come to differ
         started = time.time()
         with (
             log.open("wb") as output,

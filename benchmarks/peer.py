@@ -1,4 +1,4 @@
-"""Times Stable-Baselines3 and SBX. For speed.py.
+"""Times Stable-Baselines3, its sb3-contrib, and SBX. For speed.py.
 
 For each line such as `sbx PPO 64 1.5`, with the environments and the seconds, it trains that long
 and prints the steps a second.
@@ -19,12 +19,30 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 WARM_UP = 200
 
 
+def make_pong(num_envs: int) -> Any:
+    importlib.import_module("ale_py")  # registers the games
+    return VecFrameStack(make_atari_env("PongNoFrameskip-v4", num_envs, seed=1), 4)
+
+
+def make_discrete_ppo(library: Any, task: str, num_envs: int) -> Any:
+    shared = dict(n_epochs=4, ent_coef=0.01, seed=1)
+    if task == "pong":
+        return library.PPO("CnnPolicy", make_pong(num_envs), n_steps=128, batch_size=256, **shared)
+    envs = VecNormalize(make_vec_env("CartPole-v1", num_envs, seed=1), norm_obs=False)
+    shared |= dict(n_steps=32, batch_size=128, learning_rate=1e-3)  # 64x64 networks
+    if task == "recurrent":
+        memory = {"lstm_hidden_size": 64}
+        return library.RecurrentPPO("MlpLstmPolicy", envs, policy_kwargs=memory, **shared)
+    return library.PPO("MlpPolicy", envs, **shared)
+
+
 def make_model(library: Any, algorithm: str, num_envs: int) -> Any:
+    if algorithm.startswith("PPO-"):
+        return make_discrete_ppo(library, algorithm.removeprefix("PPO-"), num_envs)
     if algorithm == "DQN":
-        importlib.import_module("ale_py")  # registers the games
         return library.DQN(
             "CnnPolicy",
-            VecFrameStack(make_atari_env("PongNoFrameskip-v4", num_envs, seed=1), 4),
+            make_pong(num_envs),
             learning_rate=1e-4,
             buffer_size=20_000,
             learning_starts=WARM_UP,

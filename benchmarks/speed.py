@@ -5,9 +5,9 @@ python benchmarks/speed.py
 The peers may have an environment of their own:
 
 python -m venv .venv-peers
-.venv-peers/bin/pip install stable-baselines3 sbx-rl "gymnasium[mujoco]" ale-py opencv-python-headless
+.venv-peers/bin/pip install sb3-contrib sbx-rl "gymnasium[mujoco]" ale-py opencv-python-headless
 python benchmarks/speed.py --peers-python .venv-peers/bin/python
-"""  # noqa: E501
+"""
 
 import argparse
 import json
@@ -37,6 +37,7 @@ class Case(NamedTuple):
     script: str
     flags: str
     peer: str = ""  # the algorithm and the number of environments, where the settings match
+    libraries: tuple[str, ...] = ("stable_baselines3", "sbx")  # that have that algorithm
 
 
 # Short warm-ups, and DQN explores as it does for most of a full run.
@@ -49,6 +50,11 @@ CASES = {
     "a3c": Case("a3c_pseudocount", ""),
     "ppo-1": Case("ppo_continuous", PPO, "PPO 1"),
     "ppo-64": Case("ppo_continuous", f"{PPO} --num-envs 64", "PPO 64"),
+    "ppo-cartpole": Case("ppo", "--total-timesteps 1e7", "PPO-cartpole 16"),
+    "ppo-recurrent": Case(
+        "ppo", "--total-timesteps 1e7 --recurrent", "PPO-recurrent 16", ("sb3_contrib",)
+    ),
+    "ppo-pong": Case("ppo", f"--env-id {PONG} {PPO}", "PPO-pong 8"),
     "ddpg": Case("ddpg", f"{OFF_POLICY} --policy-frequency 1", "DDPG 1"),
     "td3": Case("td3", OFF_POLICY, "TD3 1"),
     "sac": Case("sac", OFF_POLICY, "SAC 1"),
@@ -60,8 +66,8 @@ PIPELINE = Case(
     "dqn_atari",
     f"{DQN} --learning-starts 4000 --train-frequency 1 --batch-size {SAMPLES_PER_STEP}",
 )
-PEERS = {"stable_baselines3": "SB3", "sbx": "SBX"}
-LIBRARIES = "frugalrl jax flax envpool numpy stable-baselines3 sbx-rl torch gymnasium"
+PEERS = {"stable_baselines3": "SB3", "sb3_contrib": "SB3", "sbx": "SBX"}
+LIBRARIES = "frugalrl jax flax envpool numpy stable-baselines3 sb3-contrib sbx-rl torch gymnasium"
 VERSIONS = """
 import importlib.metadata, json, sys
 found = {d.name.replace("_", "-"): d.version for d in importlib.metadata.distributions()}
@@ -124,8 +130,8 @@ def measure(case: Case, options: argparse.Namespace, peers: dict[str, Ask]) -> d
             for _ in range(options.rounds):
                 for part, speed in ask(options.seconds).items():
                     ours[part].append(speed)
-                for name, ask_peer in peers.items() if case.peer else ():
-                    theirs[PEERS[name]].append(ask_peer(name, case.peer, options.seconds))
+                for name in filter(peers.get, case.libraries if case.peer else ()):
+                    theirs[PEERS[name]].append(peers[name](name, case.peer, options.seconds))
         result |= {**ours, "peers": theirs}
         if case is PIPELINE:
             return result
@@ -138,7 +144,7 @@ def measure(case: Case, options: argparse.Namespace, peers: dict[str, Ask]) -> d
 
 def table(results: dict[str, Any]) -> Table:
     headings = ["Case", "Steps/s", "Environments alone", "Update alone", "Of the bound"]
-    headings += [*PEERS.values(), "Against the faster"]
+    headings += ["SB3", "SBX", "Against the faster"]
     headings += ["First step, s", "First step with a cache, s"]
     drawn = Table(*headings, box=box.MARKDOWN)
     for name, result in results.items():
@@ -148,7 +154,7 @@ def table(results: dict[str, Any]) -> Table:
             name,
             *(f"{median(result[key]):,.0f}" for key in ("script", "environments", "update")),
             f"{median(shares):.0%}",
-            *(f"{peers[peer]:,.0f}" if peer in peers else "" for peer in PEERS.values()),
+            *(f"{peers[peer]:,.0f}" if peer in peers else "" for peer in ("SB3", "SBX")),
             f"{ours / max(peers.values()):.2f}x" if peers else "",
             f"{result['first_step_seconds']:.1f}",
             f"{result['cached_first_step_seconds']:.1f}",
@@ -172,7 +178,7 @@ def main(argv: list[str]) -> None:
     options.out.parent.mkdir(parents=True, exist_ok=True)
 
     ours, theirs = versions(sys.executable), versions(options.peers_python)
-    packages = zip(PEERS, ("stable-baselines3", "sbx-rl"), strict=True)
+    packages = zip(PEERS, ("stable-baselines3", "sb3-contrib", "sbx-rl"), strict=True)
     peers = [peer for peer, package in packages if package in theirs]
     report: dict[str, Any] = {
         "hardware": {

@@ -138,7 +138,6 @@ class Drift(gym.Env):
 
 gym.register("Catch-v0", f"{__name__}:Catch")
 _ENTRY = f"{__name__}:Static"
-gym.register("Quiz-v0", _ENTRY, max_episode_steps=1, kwargs={"shape": (12, 12), "actions": 2})
 gym.register(
     "Static-v0", _ENTRY, max_episode_steps=500, kwargs={"shape": (162, 288), "actions": 2000}
 )

@@ -71,13 +71,6 @@ def test_one_worker_is_never_stale_and_a_seed_gives_the_same_run():
     assert column(runs[0], "charts/staleness") == [0]
 
 
-def test_one_worker_goes_on_as_if_never_stopped():
-    flags = f"--env-id tiny_envs:GreyScreen-v0 {SMALL} --num-workers 1 --total-timesteps 400"
-    digest = summary(train(flags, "straight", a3c))["state_digest"]
-    train_until(120, flags, script=a3c)
-    assert summary(train(flags, script=a3c))["state_digest"] == digest
-
-
 @pytest.mark.parametrize("model", ["histogram", "cts"])
 def test_each_of_four_workers_gets_its_own_state_back(model, workers):
     flags = f"{CATCH} --density-model {model} --total-timesteps 1600 --eval-interval 0"

@@ -70,9 +70,8 @@ def test_any_damage_to_the_newest_checkpoint_falls_back_to_the_one_before(capsys
     digest = summary(train(FLAGS).rename("straight"))["state_digest"]
     older = contents(train_until(80, FLAGS) / "checkpoints")
     own_files = contents(train_until(136, FLAGS) / "checkpoints").keys() - older.keys()
-    assert (
-        len(own_files) == 7
-    )  # manifest, state, actor, best model; the replay's head, index, frames
+    # The manifest, state, actor, actions and best model; the replay's head, index and frames.
+    assert len(own_files) == 8
     Path("run").rename("whole")
     for path in own_files:
         for damage in ("a bit", "half", "all"):

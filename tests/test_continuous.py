@@ -132,29 +132,15 @@ def test_importance_weights_do_not_depend_on_the_updates_in_a_call(script, per_c
     assert np.mean(weights) == pytest.approx(0.934, abs=0.03)
 
 
-@pytest.mark.parametrize(
-    ("script", "more"),
-    [
-        (ppo, ""),
-        (ppo, "--optimizer smorms3"),
-        (ddpg, "--noise ou"),
-        (td3, "--prioritized-replay"),
-        (sac, "--prioritized-replay"),
-    ],
-    ids=["ppo", "ppo-smorms3", "ddpg", "td3", "sac"],
-)
-def test_a_stopped_run_equals_one_never_stopped_and_a_seed_matters(script, more):
-    flags = flags_for(script, "Aim", f"--total-timesteps 512 {more}")
-    digest = summary(train(flags, script=script).rename("straight"))["state_digest"]
-    for step in (40, 128, 328):
-        train_until(step, flags, script=script)
-    assert summary(train(flags, script=script))["state_digest"] == digest
-    if not more:
-        assert summary(train(f"{flags} --seed 2", "other", script))["state_digest"] != digest
+@each(*SMALL)
+def test_a_seed_matters(script):
+    flags = flags_for(script, "Aim", "--total-timesteps 8 --eval-episodes 0")
+    runs = [train(f"{flags} --seed {seed}", f"run{seed}", script) for seed in (1, 2)]
+    assert len({summary(run)["state_digest"] for run in runs}) == 2
 
 
 def test_ppo_advantages_do_not_cross_a_restart(monkeypatch):
-    flags, starts = flags_for(ppo, "ContinuousConst", "--total-timesteps 128"), []
+    flags, starts = flags_for(ppo, "ContinuousConst", "--total-timesteps 128 --no-rebuild-envs"), []
     train_until(24, flags, script=ppo)
     spy_on_update(monkeypatch, lambda rollout, _: starts.extend(rollout.starts[:, 0]), ppo)
     train(flags, script=ppo)

@@ -31,6 +31,7 @@ from frugalrl.envs import Envs, on_gymnasium
 
 WALK = "--env-id tiny_envs:Walk-v0"
 SMOOTH_WALK = f"{WALK} --env-kwargs is_continuous=true"
+HOPPER = "--env-id Hopper-v4"
 STICKY = (
     "--env-id ALE/Breakout-v5 --max-episode-steps 150 --num-envs 2 --frame-size 24 24 "
     "--conv-channels 2 --conv-kernels 8 --conv-strides 8 --hidden-sizes 8"
@@ -41,10 +42,13 @@ CASES = {
     "dqn": (dqn, f"{STICKY} --learning-starts 64 --buffer-size 300 --prioritized-replay"),
     "a3c": (a3c, f"{STICKY} --num-workers 1"),
     "ppo": (ppo, f"{WALK} --num-envs 4 --num-steps 16 --mlp-sizes 8 --recurrent --memory-size 8"),
-    "ppo_continuous": (ppo_continuous, "--env-id Hopper-v4 --num-envs 4 --batch-size 64"),
+    "ppo_continuous": (
+        ppo_continuous,
+        f"{HOPPER} --num-envs 4 --batch-size 64 --optimizer smorms3",
+    ),
     "ddpg": (ddpg, f"{SMOOTH_WALK} {OFF_POLICY} --noise ou --n-step 3 --env-processes 2"),
     "td3": (td3, f"{SMOOTH_WALK} {OFF_POLICY} --prioritized-replay"),
-    "sac": (sac, f"--env-id Hopper-v4 {OFF_POLICY} --n-step 3"),
+    "sac": (sac, f"{HOPPER} {OFF_POLICY} --n-step 3 --prioritized-replay"),
     "sbeed": (sbeed, f"{SMOOTH_WALK} {OFF_POLICY}"),
 }
 

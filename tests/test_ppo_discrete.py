@@ -9,7 +9,6 @@ from helpers import (
     evaluate,
     parse,
     spy_on_update,
-    summary,
     train,
     train_until,
     video_frames,
@@ -73,14 +72,6 @@ def test_a_time_limit_is_not_death(monkeypatch):
     flags = "--env-id tiny_envs:Const-v0 --gamma 0.9 --no-normalize-rewards --total-timesteps 6400"
     train(f"{SMALL} {flags} --learning-rate 0.05", script=ppo)
     assert values[-1] == pytest.approx(10, rel=0.03)
-
-
-def test_a_stop_in_mid_rollout_changes_nothing():
-    flags = f"--env-id user_envs:Recall {SMALL} --recurrent --total-timesteps 512"
-    train_until(8 * 20, flags, script=ppo)
-    resumed = train(flags, script=ppo).rename("resumed")
-    straight = train(flags, script=ppo)
-    assert summary(resumed)["state_digest"] == summary(straight)["state_digest"]
 
 
 def test_atari_has_defaults_of_its_own_under_the_presets_and_the_flags():

@@ -1,9 +1,7 @@
 """Stopping a run and going on with it."""
 
 import json
-import random
 import signal
-import time
 from pathlib import Path
 
 import jax
@@ -73,22 +71,6 @@ def test_a_run_stopped_again_and_again_equals_one_never_stopped(flags):
     assert_tensorboard_agrees(run)
 
 
-def test_a_run_killed_at_random_moments_equals_one_never_stopped():
-    flags = f"{BANDIT} --prioritized-replay --total-timesteps 1600 --eval-interval 400"
-    straight, moments = train(flags, "straight"), random.Random(0)
-    for step in (100, 500, 900):
-        with start(f"{flags} --run-dir run --checkpoint-seconds 0.01") as process:
-            wait_for(lambda step=step: any(c.step > step for c in checkpoints("run")), process)
-            time.sleep(moments.uniform(0, 0.05))
-            process.kill()
-            assert "damaged" not in process.communicate()[1]
-        assert process.returncode == -signal.SIGKILL
-    run = train(flags)
-    assert summary(run)["state_digest"] == summary(straight)["state_digest"]
-    assert learning_history(run) == learning_history(straight)
-    assert_tensorboard_agrees(run)
-
-
 def test_a_signal_in_the_last_evaluation_leaves_it_to_the_next_command(monkeypatch):
     flags, split = f"--env-id tiny_envs:Const-v0 {TINY} --total-timesteps 80", evaluation._split
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
@@ -103,9 +85,9 @@ def test_a_signal_in_the_last_evaluation_leaves_it_to_the_next_command(monkeypat
     assert summary("run")["finished"]
 
 
-def test_episodes_in_flight_are_cut_off_and_there_is_no_second_warm_up(monkeypatch):
+def test_episodes_that_are_not_rebuilt_are_cut_off_and_there_is_no_second_warm_up(monkeypatch):
     flags = f"--env-id tiny_envs:Const-v0 {TINY} --num-envs 1 --total-timesteps 96 --gamma 0.5"
-    train_until(73, flags)
+    train_until(73, f"{flags} --no-rebuild-envs")
     replays, make_replay = [], dqn_atari.make_replay
     monkeypatch.setattr(
         dqn_atari, "make_replay", lambda *a: replays.append(make_replay(*a)) or replays[-1]

@@ -30,8 +30,9 @@ def test_it_prints_a_row_and_writes_every_round(monkeypatch, capsys):
     assert f"{sum(case['script']) / 2:,.0f}" in capsys.readouterr().out
 
 
-def test_every_case_is_measured_against_the_release_too():
-    assert against_release.STEPS.keys() == speed.CASES.keys()
+def test_every_case_of_a_released_script_is_measured_against_the_release_too():
+    released = {name for name, case in speed.CASES.items() if case.script != "ppo"}
+    assert against_release.STEPS.keys() == released
 
 
 def test_a_ratio_to_the_release_is_the_median_of_the_pairs_ratios():

@@ -7,6 +7,7 @@ from helpers import CATCH, spy_on_update, train
 import a3c_pseudocount
 import ddpg
 import dqn_atari
+import ppo
 import ppo_continuous
 import sac
 import sbeed
@@ -20,6 +21,7 @@ OFF_POLICY = f"{AIM} --learning-starts 64 --batch-size 8 --prioritized-replay"
 BATCH = ["obs", "actions", "rewards", "discounts", "next_obs", "weights"]
 ROLLOUT = ["obs", "actions", "rewards", "next_obs", "terminated", "starts", "progress"]
 SEQUENCES = ["obs", "actions", "rewards", "mask", "terminated", "progress", "obs for the moments"]
+ACTING = ["obs", "carry", "starts", "noise"]
 DQN = f"{CATCH} --prioritized-replay --target-network-frequency 100"
 
 # The flags; what each step of the environments sends; what each call of the update sends.
@@ -30,6 +32,12 @@ CASES = {
     "td3": (td3, OFF_POLICY, ["obs"], BATCH),
     "sac": (sac, OFF_POLICY, ["obs", "noise"], BATCH),
     "ppo": (ppo_continuous, f"{AIM} --batch-size 64", ["obs", "noise"], ROLLOUT),
+    "ppo-discrete": (  # it acts once more at the end of a rollout, for the last value
+        ppo,
+        "--env-id tiny_envs:Bandit-v0 --mlp-sizes 8 --num-steps 8 --recurrent --memory-size 4",
+        ACTING,
+        [*ACTING, *ppo.Transition._fields, "progress"],
+    ),
     "sbeed": (
         sbeed,
         f"{AIM} --learning-starts 64 --updates-per-step 1",
