@@ -40,7 +40,7 @@ BREAKOUT = f"--env-id BreakoutNoFrameskip-v4 {LAPTOP} --total-timesteps 1e6"
 CAR = (
     "--env-id CarRacing-v3 --frame-size 48 48 --num-envs 8 --batch-size 1024 --minibatch-size 128 "
     "--update-epochs 4 --no-recompute-advantages --no-scale-actions --norm-adv "
-    "--learning-rate 5e-4 --eval-interval 0"
+    "--learning-rate 2e-4 --eval-interval 0"
 )
 CASES = {
     "minigrid": Case("dqn_atari", "--env-id MiniGrid-Empty-8x8-v0 --total-timesteps 200000", 0.9),
