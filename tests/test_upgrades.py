@@ -16,8 +16,8 @@ UPGRADE = [
     ("gamma: Fraction = 0.99", "gamma: Fraction = 0.5"),
     ("learning_rate=3e-4", "learning_rate=0.1"),
     (
-        "    n_step: Count",
-        "    scale: Annotated[float, frugalrl.Formerly(1.0)] = 9.0\n    n_step: Count",
+        "    n_step: Annotated",
+        "    scale: Annotated[float, frugalrl.Formerly(1.0)] = 9.0\n    n_step: Annotated",
     ),
     ("return batch.rewards +", "return args.scale * batch.rewards +"),
 ]
