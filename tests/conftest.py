@@ -21,6 +21,7 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each script would compile 
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 if jax.__version_info__[:2] == (0, 10):  # XLA aborts on a flag that it lacks
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+    os.environ["XLA_FLAGS"] += " --xla_cpu_parallel_codegen_split_count=1"
 # The workers fill the cores already, so more threads in XLA or BLAS would only spin.
 os.environ |= {"NPROC": "1", "OPENBLAS_NUM_THREADS": "1"}
 
