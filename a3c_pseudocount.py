@@ -239,7 +239,7 @@ def update(args: Args, state: State, grads: Any, obs: Any) -> State:
     model, optimizer = state.model, make_optimizer(args, learning_rate_at(args, state.updates))
     updates, opt_state = optimizer.update(grads, state.opt_state)
     params = optax.apply_updates(model.params, updates)
-    share = 1 / (state.updates + 1)
+    share = 1 / (state.updates + (100 if args.init_from else 1))  # inherited ones fade slowly
 
     def moved_mean(mean: jax.Array, x: jax.Array) -> jax.Array:
         return mean + share * (x - mean).mean(axis=0, keepdims=True)
@@ -255,10 +255,11 @@ def update(args: Args, state: State, grads: Any, obs: Any) -> State:
     return state.replace(model=model, opt_state=opt_state, updates=state.updates + 1)
 
 
-@partial(jax.jit, static_argnames="args")
-def policy(args: Args, model: Model, obs: Any, key: jax.Array) -> jax.Array:
-    """Actions in an evaluation."""
-    return jax.random.categorical(key, model.outputs(obs)[0])
+@partial(jax.jit, static_argnames=("args", "sample"))
+def policy(args: Args, model: Model, obs: Any, key: jax.Array, sample: bool = True) -> jax.Array:
+    """Actions in an evaluation, or in a loaded agent."""
+    logits, _ = model.outputs(obs)
+    return jax.random.categorical(key, logits) if sample else logits.argmax(axis=1)
 
 
 def small_frames(layout: frugalrl.Layout, obs: Any) -> np.ndarray:

@@ -231,10 +231,13 @@ def to_bounds(actions: Any, bounds: Any) -> Any:
     return low + (actions + 1) / 2 * (high - low)
 
 
-@partial(jax.jit, static_argnames="args")
-def policy(args: Args, model: Model, obs: Any, key: jax.Array) -> jax.Array:
-    """Actions in an evaluation, without noise."""
-    return to_bounds(model.actions(obs), model.bounds)
+@partial(jax.jit, static_argnames=("args", "sample"))
+def policy(args: Args, model: Model, obs: Any, key: jax.Array, sample: bool = False) -> jax.Array:
+    """Actions in an evaluation, or in a loaded agent."""
+    actions = model.actions(obs)
+    if sample:
+        actions += args.exploration_noise * jax.random.normal(key, actions.shape)
+    return to_bounds(actions.clip(-1, 1), model.bounds)
 
 
 @dataclass
@@ -251,7 +254,7 @@ def init_actor(args: Args, envs: Envs) -> Actor:
 
 
 def collect(args: Args, envs: Envs, model: Model, actor: Actor, step: int) -> Step:
-    if step < args.learning_starts:
+    if step < args.learning_starts and not args.init_from:
         actions = actor.rng.uniform(-1, 1, actor.noise.shape)
     else:
         actor.noise *= 1 - args.ou_theta if args.noise == "ou" else 0

@@ -256,7 +256,7 @@ def fit_pixel_statistics(args: Args, model: Model, replay: Replay) -> Model:
     """Small moving things, such as a ball, then stand out from the background."""
     means, scales = jax.tree.leaves(model.pixel_mean), jax.tree.leaves(model.pixel_scale)
     for leaf in range(len(means)):
-        if means[leaf].ndim > 2:
+        if means[leaf].ndim > 2 and not means[leaf].any():  # --init-from brings its own
             means[leaf], scales[leaf] = pixel_statistics(args, replay, leaf)
     like_obs = partial(jax.tree.unflatten, jax.tree.structure(model.pixel_mean))
     return model.replace(pixel_mean=like_obs(means), pixel_scale=like_obs(scales))
@@ -307,9 +307,11 @@ def epsilon_greedy(model: Model, obs: Any, key: jax.Array, epsilon: float, step:
     return jnp.where(explores, random_actions, q.argmax(axis=1))
 
 
-def policy(args: Args, model: Model, obs: Any, key: jax.Array) -> jax.Array:
-    """Actions in an evaluation."""
-    return epsilon_greedy(model, obs, key, args.end_e, 0)
+def policy(args: Args, model: Model, obs: Any, key: jax.Array, sample: bool = True) -> jax.Array:
+    """Actions in an evaluation, or in a loaded agent."""
+    if sample:
+        return epsilon_greedy(model, obs, key, args.end_e, 0)
+    return jax.jit(Model.q_values)(model, obs).argmax(axis=1)
 
 
 def linear_schedule(start: float, end: float, duration: float, step: int) -> float:

@@ -431,11 +431,12 @@ def act(model: Model, obs: Any, carry: Any, starts: Any, noise: Any) -> tuple[An
     return actions, log_prob_of(actions, log_probs), values, carry
 
 
-@partial(jax.jit, static_argnames="args")
-def policy(args: Args, model: Model, obs: Any, key: jax.Array, carry: Any) -> tuple[Any, Any]:
-    """Sampled actions in an evaluation, and the new carry. The library clears it at each start."""
+@partial(jax.jit, static_argnames=("args", "sample"))
+def policy(args: Args, model: Model, obs: Any, key: Any, carry: Any, sample: bool = True) -> Any:
+    """Actions in an evaluation, and the new carry. The library clears it at each start."""
     log_probs, _, carry = model.outputs(obs, carry, jnp.zeros(len(carry), bool))
-    return jax.random.categorical(key, log_probs), carry
+    actions = jax.random.categorical(key, log_probs) if sample else log_probs.argmax(axis=-1)
+    return actions, carry
 
 
 @dataclass

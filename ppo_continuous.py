@@ -440,11 +440,11 @@ def sample_actions(model: Model, obs: Any, noise: Any) -> jax.Array:
     return mean + jnp.exp(log_std) * noise
 
 
-@partial(jax.jit, static_argnames="args")
-def policy(args: Args, model: Model, obs: Any, key: jax.Array) -> jax.Array:
-    """Actions in an evaluation."""
-    shape = model.outputs(obs)[0].shape
-    noise = jax.random.normal(key, shape) if args.sample_in_eval else 0.0
+@partial(jax.jit, static_argnames=("args", "sample"))
+def policy(args: Args, model: Model, obs: Any, key: jax.Array, sample: bool | None = None) -> Any:
+    """Actions in an evaluation, or in a loaded agent."""
+    sample = args.sample_in_eval if sample is None else sample
+    noise = jax.random.normal(key, model.outputs(obs)[0].shape) if sample else 0.0
     return for_environment(args, sample_actions(model, obs, noise), model.bounds)
 
 

@@ -1,8 +1,9 @@
-"""Compare runs: one self-contained report.html, its figures as PNG, and results.csv.
+"""Compare runs: one self-contained report.html, figures as PNG and PDF, and tables for a paper.
 
     python report.py sweeps/lr --out reports/lr
 
-Any run or sweep folders will do, finished or not. More is in docs/reports.md.
+Any run or sweep folders will do, finished or not, and TensorBoard folders of CleanRL and
+Stable-Baselines3. More is in docs/reports.md.
 """
 
 import argparse
@@ -25,7 +26,7 @@ def report(argv: list[str]) -> int:
     add("--jobs", type=at_least(1), metavar="N", help="the most evaluations at once")
     reports.add_options(parser)
     options = parser.parse_intermixed_args(argv)
-    return int(not reports.write(options.folders, options.out, options.eval_episodes, options.jobs))
+    return int(not reports.write(options.folders, options.out, reports.read_wishes(options)))
 
 
 if __name__ == "__main__":

@@ -291,10 +291,13 @@ def sample_actions(model: Model, obs: Any, noise: Any) -> jax.Array:
     return actions
 
 
-@partial(jax.jit, static_argnames="args")
-def policy(args: Args, model: Model, obs: Any, key: jax.Array) -> jax.Array:
-    """Actions in an evaluation, without noise."""
-    return to_bounds(sample_actions(model, obs, 0.0), model.bounds)
+@partial(jax.jit, static_argnames=("args", "sample"))
+def policy(args: Args, model: Model, obs: Any, key: jax.Array, sample: bool = False) -> jax.Array:
+    """Actions in an evaluation, or in a loaded agent."""
+    actions = sample_actions(model, obs, 0.0)
+    if sample:
+        actions = sample_actions(model, obs, jax.random.normal(key, actions.shape))
+    return to_bounds(actions, model.bounds)
 
 
 @dataclass
@@ -310,7 +313,7 @@ def init_actor(args: Args, envs: Envs) -> Actor:
 
 def collect(args: Args, envs: Envs, model: Model, actor: Actor, step: int) -> Step:
     shape = (envs.num_envs, envs.action_bounds.shape[1])
-    if step < args.learning_starts:
+    if step < args.learning_starts and not args.init_from:
         actions = actor.rng.uniform(-1, 1, shape)
     else:
         noise = args.exploration_noise * actor.rng.standard_normal(shape, np.float32)

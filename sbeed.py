@@ -285,10 +285,14 @@ def sample_actions(model: Model, obs: Any, uniform: np.ndarray) -> jax.Array:
     return model.distribution(obs).sample(uniform)
 
 
-@partial(jax.jit, static_argnames="args")
-def policy(args: Args, model: Model, obs: Any, key: jax.Array) -> jax.Array:
-    """Actions in an evaluation: the most likely ones."""
-    return to_bounds(model.distribution(obs).mode(), model.bounds)
+@partial(jax.jit, static_argnames=("args", "sample"))
+def policy(args: Args, model: Model, obs: Any, key: jax.Array, sample: bool = False) -> jax.Array:
+    """Actions in an evaluation, or in a loaded agent."""
+    actions = model.distribution(obs).mode()
+    if sample:
+        uniform = jax.random.uniform(key, actions.reshape(len(actions), -1).shape)
+        actions = sample_actions(model, obs, uniform)
+    return to_bounds(actions, model.bounds)
 
 
 @dataclass

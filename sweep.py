@@ -1,7 +1,8 @@
-"""Run a script over a grid of flags and seeds, side by side, and write a report.
+"""Run scripts over a grid of flags and seeds, side by side, and write a report.
 
     python sweep.py ppo_continuous.py --grid learning-rate=1e-4,3e-4 --grid update-epochs=4,10 \\
         --seeds 3 --out sweeps/lr -- --env-id Pendulum-v1 --total-timesteps 1e5
+    python sweep.py mine.py sac.py --grid env-id=Hopper-v4,Ant-v4 --seeds 5
 
 Flags after -- go to every run. Repeat the command to continue. More is in docs/sweeps.md.
 """
@@ -10,7 +11,6 @@ import argparse
 import os
 import sys
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 
 from frugalrl import UsageError, flags
@@ -22,7 +22,7 @@ from frugalrl.logs.terminal import say
 from frugalrl.storage import files
 from frugalrl.tools import reports
 from frugalrl.tools.options import at_least, within
-from frugalrl.tools.sweeps import checking, grid, running, spreading
+from frugalrl.tools.sweeps import checking, grid, running, scripts, spreading
 
 
 def read_options(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
@@ -31,13 +31,14 @@ def read_options(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
     )
     add, count = parser.add_argument, at_least(1)
-    add("script", type=files.typed_path, help="a script of FrugalRL's, or your copy of one")
+    add("scripts", type=files.typed_path, nargs="+", help="FrugalRL's, or your copies of them")
     add("--grid", action="extend", nargs="+", default=[], metavar="FLAG=A,B", help="values to try")
     add("--seeds", type=count, default=1, metavar="N", help="how many, from the script's --seed up")
     add("--out", type=files.typed_path, help="the sweep's folder; by default sweeps/SCRIPT")
     add("--jobs", type=count, metavar="N", help="the most runs at once; by default one a core")
     add("--track", action="store_true", help="log the runs to wandb, as one group")
     add("--dry-run", action="store_true", help="check and list the runs, and train nothing")
+    add("--keep-old-runs", action="store_true", help="though the code has changed since they ended")
     reports.add_options(parser)
     add = parser.add_argument_group("on a Ray cluster").add_argument
     positive, share = within(flags.Positive), within(flags.NonNegative)
@@ -59,15 +60,6 @@ def read_options(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     return options, argv[cut + 1 :] + ["--track"] * options.track
 
 
-def find_script(given: Path) -> Path:
-    """A file, or the bare name of an installed script."""
-    if given.is_file():
-        return given
-    if str(given).isidentifier() and (module := find_spec(str(given))) and module.origin:
-        return Path(module.origin)
-    raise UsageError(f"there is no script {given}")
-
-
 def find_cluster(options: argparse.Namespace) -> spreading.Cluster | None:
     if options.ray_address is None:
         return None
@@ -83,20 +75,22 @@ def find_cluster(options: argparse.Namespace) -> spreading.Cluster | None:
 
 def sweep(argv: list[str]) -> int:
     options, fixed = read_options(argv)
-    script = find_script(options.script)
-    out = options.out or Path("sweeps") / script.stem
+    paths = scripts.find(options.scripts)
+    out = options.out or Path("sweeps") / "-vs-".join(path.stem for path in paths)
+    wishes = reports.read_wishes(options)
     axes = grid.read_axes(options.grid, fixed)
     if "seed" in axes and options.seeds > 1:
         raise UsageError("give --seeds or --grid seed=..., not both")
-    combinations = grid.combinations(axes, options.seeds)
+    combinations = grid.combinations(axes, options.seeds * len(paths))
     cluster = find_cluster(options)
     request = checking.Request(
         str(out), fixed, list(axes), combinations, options.seeds, bool(cluster)
     )
 
     with jobs.shared_compilations() as env:
-        say(f"Checking the flags of {len(combinations) * options.seeds} runs.")
-        runs, gpus, code = checking.ask(script, request, env)
+        say(f"Checking the flags of {len(paths) * len(combinations) * options.seeds} runs.")
+        runs, gpus, code = scripts.check(paths, request, env)
+        scripts.check_for_old_code(runs, out, options.keep_old_runs)
         to_do = [run for run in runs if not run.is_finished]
         say(f"{len(runs)} runs in {out}: {len(runs) - len(to_do)} finished, {len(to_do)} to train.")
         if options.dry_run:
@@ -109,11 +103,11 @@ def sweep(argv: list[str]) -> int:
         else:
             run_all = partial(jobs.run_all, at_once=options.jobs, gpus=gpus)
         env["WANDB_RUN_GROUP"] = os.environ.get("WANDB_RUN_GROUP", out.resolve().name)
-        failed = running.train(script, out, to_do, env, run_all)
+        failed = running.train(out, to_do, env, run_all)
 
     try:
-        is_whole = reports.write([out], out / "report", options.eval_episodes, options.jobs)
-    except UsageError as error:  # no run came as far as its first step
+        is_whole = reports.write([out], out / "report", wishes)
+    except UsageError as error:  # such as when no run came as far as its first step
         is_whole = False
         say(f"No report: {error}")
     for job in failed:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from frugalrl.compute import interrupts, xla_flags
 
 if TYPE_CHECKING:
+    from frugalrl.cli.loading import load
     from frugalrl.cli.main import main
     from frugalrl.compat import Run, call_once, evaluate_saved
     from frugalrl.compute.convolution import Conv
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from frugalrl.storage.rollout import Rollout
 
 _NAMES = {
+    "cli.loading": "load",
     "cli.main": "main",
     "compat": "Run call_once evaluate_saved",
     "compute.convolution": "Conv",

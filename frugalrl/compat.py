@@ -17,7 +17,8 @@ import numpy as np
 
 from frugalrl.compute import jax_settings
 from frugalrl.envs import Envs, Episode, Step
-from frugalrl.flags import ActorArgs, RunArgs
+from frugalrl.errors import UsageError
+from frugalrl.flags import ActorArgs, RunArgs, value_of
 from frugalrl.logs import timing
 from frugalrl.logs.terminal import say
 from frugalrl.run import planning
@@ -141,6 +142,7 @@ class Run:
 
         has_checkpoint = life.resume(saver, load)
         if not life.was_finished:
+            restored = restored if has_checkpoint else life.first_state(restored)
             self._open()
         elif not has_checkpoint:
             raise NothingToDo
@@ -224,6 +226,8 @@ class Run:
         if not (self._life.is_open or self._life.was_finished):
             if self._life.folder:
                 raise RuntimeError("after run.plan_memory, call run.restore before anything else")
+            if value_of(self._args, "init_from"):
+                raise UsageError("--init-from needs a script that calls run.restore")
             self._life.find_folder(resumable=False)
             self._open()
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from decimal import Decimal
@@ -70,6 +71,10 @@ class RunArgs:
     """episodes in an evaluation; 0 for none"""
     evaluate: str | None = None
     """play the best model of this run folder, or this model file in one, in place of training"""
+    export: str | None = None
+    """with --evaluate, write the policy to this ONNX file, in place of playing"""
+    init_from: str | None = None
+    """start from the weights and normalisers of this run folder, or of this model file in one"""
     capture_video: bool = False
     """film one episode of each evaluation into the run's videos/"""
     save_model: bool = False
@@ -84,6 +89,10 @@ class RunArgs:
     """the wandb user or team"""
 
     def __post_init__(self) -> None:
+        if source := value_of(self, "init_from"):  # a shell completes RUN to RUN/
+            object.__setattr__(self, "init_from", os.path.normpath(source))
+        if value_of(self, "export") is not None and self.evaluate is None:
+            raise UsageError("--export needs --evaluate, with the run whose policy it should write")
         for name, hint in get_type_hints(type(self), include_extras=True).items():
             value = getattr(self, name)
             for allowed in _notes(hint, Range):
@@ -167,20 +176,33 @@ def check_share(name: str, amount: float) -> None:
 ArgsT = TypeVar("ArgsT", bound=RunArgs)
 NoteT = TypeVar("NoteT")
 
-_LEARNING = {"env_id", "total_timesteps", "seed", "max_episode_steps"}
+_LEARNING = {"env_id", "total_timesteps", "seed", "max_episode_steps", "init_from"}
 # These say what one command does, and where. A continued run keeps all its other flags.
 PER_COMMAND = {"run_dir", "resume_from", "dry_run", "evaluate", "max_seconds", "profile"}
-PER_COMMAND |= {"num_actors", "ray_address"}
+PER_COMMAND |= {"num_actors", "ray_address", "export"}
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def redefined(args_type: type[RunArgs]) -> set[str]:
+    """A script of the first release may have its own use for a name that came later."""
+    if issubclass(args_type, AlgorithmArgs):
+        return set()
+    own, ours = args_type.__dataclass_fields__, RunArgs.__dataclass_fields__
+    return {name for name in ("export", "init_from") if own[name] is not ours[name]}
+
+
+def value_of(args: RunArgs, name: str) -> Any:
+    """Of a flag of the library's. It is None if the script has taken that name."""
+    return None if name in redefined(type(args)) else getattr(args, name)
+
+
 def learning_settings(args: RunArgs) -> dict[str, Any]:
     """The flags that change what is learned."""
     shared = dataclasses.fields(ActorArgs if isinstance(args, ActorArgs) else RunArgs)
-    bookkeeping = {field.name for field in shared} - _LEARNING
+    bookkeeping = {field.name for field in shared} - _LEARNING - redefined(type(args))
     if isinstance(args, AlgorithmArgs):
         bookkeeping |= {"env_processes", "rebuild_envs", "rebuild_seconds", "log_info"}
     return {name: value for name, value in vars(args).items() if name not in bookkeeping}

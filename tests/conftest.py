@@ -8,6 +8,7 @@ from hypothesis import settings
 
 # Inherited by the scripts that tests start, too. Nothing leaves the machine.
 os.environ |= {
+    "ORT_DISABLE_TELEMETRY": "1",
     "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",
     "WANDB__DISABLE_STATS": "true",

@@ -1,10 +1,14 @@
 import inspect
 import json
+import os
 import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, run_script
+from helpers import ENVIRONMENT, ROOT, run_script
 
 import a3c_pseudocount
 import ddpg
@@ -16,6 +20,11 @@ import sac
 import sbeed
 import td3
 from frugalrl.flags import PER_COMMAND, flag
+
+PONG = (
+    "--env-id PongNoFrameskip-v4 --preset laptop --buffer-size 100 --total-timesteps 8 "
+    "--eval-episodes 0"
+)
 
 
 def read(page):
@@ -36,6 +45,34 @@ def test_the_page_on_ones_own_environment_trains_an_agent(capsys):
     result = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert result["success"] == 1
     assert min(result["lengths"]) == 8
+
+
+def test_the_page_on_using_a_policy_runs():
+    page = read("docs/using-a-policy.md")
+    run_script(ROOT / "dqn_atari.py", f"{PONG} --run-dir runs/pong")
+    for script, flags in re.findall(r"^python -m (\w+) (.*)", page, re.M):
+        run_script(ROOT / f"{script}.py", flags.replace("20000", "200"))
+    loop, atari, onnx = {}, {}, {}
+    examples = re.findall(r"```python\n(.*?)```", page, re.S)
+    for example, names in zip(examples, (loop, atari, onnx), strict=True):
+        exec(example.replace("1000", "50"), names)
+    assert loop["q_values"].argmax() == loop["action"]
+    assert atari["agent"].obs.shape == (4, 4, 84, 84)
+    assert onnx["actions"].shape == (5,)
+    assert len(list(Path("runs").iterdir())) == 3
+
+
+@pytest.mark.slow
+def test_the_comparison_runs_as_printed():
+    for name in ("ppo.py", "sweep.py", "report.py"):
+        shutil.copy(ROOT / name, ".")
+    page = read("docs/comparing.md")
+    commands = "".join(re.findall(r"```\n(.*?)```\n", page, re.S))
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    subprocess.run(["sh", "-ec", commands], env=os.environ | ENVIRONMENT | {"PATH": path}, check=True)
+    assert Path("relu_ppo.py").read_text() != Path("ppo.py").read_text()
+    assert [Path(file).exists() for file in re.findall(r"`(paper/.*?)`", page)] == [True] * 4
+    assert "PPO with ReLU" in Path("paper/results.tex").read_text()
 
 
 @pytest.mark.parametrize(

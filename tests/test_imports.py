@@ -54,7 +54,7 @@ def test_every_public_name_is_there():
     ("program", "absent"),
     [
         ("import ddpg; ddpg.frugalrl.main", "ray frugalrl.cluster frugalrl.tools frugalrl.compat"),
-        ("import report; from frugalrl.tools.reports import page, playing, figures", "jax"),
+        ("import report; from frugalrl.tools.reports import writing", "jax"),
     ],
 )
 def test_what_is_not_needed_is_not_loaded(program, absent):

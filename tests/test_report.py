@@ -1,6 +1,4 @@
 import base64
-import csv
-import json
 import re
 import shlex
 from html.parser import HTMLParser
@@ -10,42 +8,11 @@ import numpy as np
 import pytest
 import tiny_script
 from helpers import ENVIRONMENT, ROOT, contents
-from scipy import stats
+from made_up_runs import run_report, tasks_in, write_run
 
-import report
 from frugalrl import UsageError, make_envs
 from frugalrl.run import evaluation
 from frugalrl.tools.reports import figures, grouping, ranking, reading
-
-
-def write_run(path, returns=(1, 2), finished=True, script="a.py", source="", more=(), **settings):
-    """Episodes of 10 steps and 1 second."""
-    settings = {"env_id": "Task-v0", "seed": 1, "exp_name": None, "preset": None} | settings
-    learning = [name for name in settings if name not in ("exp_name", "preset")]
-    described = dict(format_version=1, script=script, settings=settings, learning_flags=learning)
-    rows = [
-        {"global_step": 10 * n, "wall_time": n, "charts/episodic_return": float(score)}
-        for n, score in enumerate(returns, 1)
-    ]
-    (path := Path(path)).mkdir(parents=True)
-    (path / "config.json").write_text(json.dumps(described))
-    (path / script).write_text(source)
-    (path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in [*rows, *more]))
-    if finished:
-        seconds = {"updates": len(rows)}
-        summary = dict(finished=True, global_step=10 * len(rows), steps_per_second=10)
-        (path / "summary.json").write_text(json.dumps(summary | {"seconds": seconds}))
-    return path
-
-
-def tasks_in(folder="runs"):
-    return grouping.by_task(reading.read_all([Path(folder)])[0])[0]
-
-
-def run_report(line, expect=0):
-    assert report.report(shlex.split(line)) == expect
-    with Path("report/results.csv").open(encoding="utf-8", newline="") as file:
-        return list(csv.DictReader(file))
 
 
 def test_curves_are_means_of_the_last_100_episodes_with_a_band_over_seeds():
@@ -103,7 +70,7 @@ def test_runs_are_grouped_by_all_that_differs_and_no_seed_counts_twice():
     write_run("runs/2", a=1, b=1, seed=2)
     write_run("runs/3", a=1, b=1, seed=2, returns=[5])
     write_run("runs/4", a=2, b=2)
-    write_run("runs/5", a=2, b=2, source="# edited")
+    write_run("runs/5", a=2, b=2, source="edited = 1")
     write_run("runs/6", env_id="Other-v0", a=1)
     write_run("runs/7", env_id="Other-v0", a=2, preset="fast")
     write_run("runs/8", env_id="Other-v0", c=2, script="b.py")
@@ -131,16 +98,18 @@ def test_the_ranking_says_what_is_within_the_noise():
         ("4", "1", "1.0", "worse"),
         ("", "5", "", "no score yet"),
     ]
-    assert [row["score_low"] + row["score_high"] for row in rows[1:3]] == ["7.013.0", ""]
+    reach = 4.303 * 3 / 3**0.5  # Student's t with 2 degrees of freedom, beyond the seeds' range
+    ends = float(rows[1]["score_low"]), float(rows[1]["score_high"])
+    assert ends == pytest.approx((10 - reach, 10 + reach), abs=1e-3)
+    assert rows[2]["score_low"] == rows[2]["score_high"] == ""
 
 
 def test_intervals_and_verdicts_are_wrong_about_as_often_as_they_say():
     rng = np.random.default_rng(0)
     verdicts = [ranking.verdict(*rng.normal(size=(2, 3)).tolist()) for _ in range(500)]
     assert 0 < verdicts.count("worse") <= 25
-    scores = rng.normal(size=12)
-    expected = stats.ttest_1samp(scores, 0).confidence_interval()
-    assert ranking.interval(scores.tolist()) == pytest.approx(expected, abs=0.08)
+    intervals = [ranking.interval(rng.normal(size=3).tolist()) for _ in range(500)]
+    assert 460 <= sum(low < 0 < high for low, high in intervals) <= 490
     assert ranking.verdict([1, 1], [1, 1]) == "within the noise"
     assert ranking.verdict([0, 0], [1, 1]) == "worse"
 

@@ -2,10 +2,12 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 from subprocess import DEVNULL
 
 import psutil
+import tiny_envs
 from helpers import (
     CATCH,
     ENVIRONMENT,
@@ -20,6 +22,8 @@ from helpers import (
     wandb_rows,
 )
 
+import frugalrl
+
 BANDIT = f"--env-id tiny_envs:Bandit-v0 {TINY} --track --run-dir run"
 
 
@@ -33,7 +37,16 @@ def test_wandb_gets_config_metrics_videos_and_code():
     config = {item.key: item.value_json for record in records for item in record.run.config.update}
     assert json.loads(config["env_id"]) == "tiny_envs:Catch-v0"
     assert any(record.metric.step_metric == "global_step" for record in records)
-    assert [f.path for r in records for f in r.artifact.manifest.contents] == ["dqn_atari.py"]
+    artifacts = {r.artifact.type: r.artifact for r in records if r.HasField("artifact")}
+    code = {"dqn_atari.py", "imported_code/tiny_envs.py"}
+    assert {file.path for file in artifacts["code"].manifest.contents} == code
+    assert "best" in artifacts["model"].aliases
+    for file in artifacts["model"].manifest.contents:
+        Path("download", file.path).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(file.local_path, Path("download", file.path))
+    best = Path("run/best_model.npz").read_bytes()
+    assert Path("download/best_model.npz").read_bytes() == best
+    assert frugalrl.load("download").act([tiny_envs.Catch().reset()[0]]).shape == (1,)
     (video,) = log.parent.glob("files/media/videos/*.mp4")
     assert len(video_frames(video)) == 4
 
@@ -44,11 +57,25 @@ def test_going_back_keeps_one_wandb_run_and_drops_no_row():
     first, second = sorted(Path("run/wandb").glob("offline-run-*/*.wandb"))
     ids = {r.run.run_id for log in (first, second) for r in wandb_records(log) if r.HasField("run")}
     assert ids == {json.loads(Path("run/config.json").read_text())["wandb_id"]}
+    runs = [next(r.run for r in wandb_records(x) if r.HasField("run")) for x in (first, second)]
+    assert [bool(run.resume) for run in runs] == [False, True]
     sent = wandb_rows(second)
     assert (sent[0]["global_step"], sent[-1]["global_step"]) == (136, 160)
     assert sent == rows("run", "global_step")[-len(sent) :]
     # wandb drops a row whose own step is lower than the last, so it must never be given one.
     assert max(record.history.step.num for record in wandb_records(second)) < 136
+
+
+def test_a_run_that_is_told_to_stop_is_marked_as_preempted():
+    with start(f"{BANDIT} --total-timesteps 1e9") as process:
+        metrics = Path("run/metrics.jsonl")
+        wait_for(lambda: metrics.exists() and metrics.stat().st_size, process)
+        process.terminate()
+        process.communicate(timeout=120)
+    (log,) = Path("run/wandb").glob("offline-run-*/*.wandb")
+    records = list(wandb_records(log))
+    assert any(record.HasField("preempting") for record in records)
+    assert [record.exit.exit_code for record in records if record.HasField("exit")] == [143]
 
 
 def test_training_goes_on_when_the_wandb_service_dies():

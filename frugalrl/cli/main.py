@@ -10,7 +10,7 @@ from typing import Any
 from frugalrl.cli import settings
 from frugalrl.cli.exits import exit_statuses
 from frugalrl.compute import jax_settings
-from frugalrl.flags import ArgsT
+from frugalrl.flags import ArgsT, value_of
 from frugalrl.logs.terminal import say
 from frugalrl.run import evaluation
 from frugalrl.run.algorithm import Algorithm, build_envs, jitted_init, policy_of
@@ -48,11 +48,22 @@ def main(
         jax_settings.keep_compilations()
         gc.freeze()  # or each full collection would search all that the imports made
         if args.evaluate is not None:
-            evaluate(args)
+            _use_saved(args, evaluate)
             return
         if remark := settings.remark_on_earlier_runs(args, presets, sys.argv[1:]):
             say(remark)
         (plan if args.dry_run else train)(args)
+
+
+def _use_saved(args: ArgsT, evaluate: Callable[[ArgsT], object]) -> None:
+    settings.warn_of_changed_modules(args)
+    if (file := value_of(args, "export")) is None:
+        evaluate(args)
+        return
+    from frugalrl.tools import export
+
+    path = export.check_wish(file)
+    export.write(evaluation.ask_for_trained(evaluate, args), path)
 
 
 def plan_only(algorithm: Algorithm, args: Any) -> None:

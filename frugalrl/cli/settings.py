@@ -13,9 +13,9 @@ from typing import Any
 from frugalrl import flags
 from frugalrl.cli import parsing
 from frugalrl.envs import lookup
-from frugalrl.errors import UsageError
+from frugalrl.errors import UsageError, warn
 from frugalrl.flags import ArgsT, RunArgs, flag, spelled
-from frugalrl.storage import config, files, folder
+from frugalrl.storage import code, config, files, folder
 
 Presets = Mapping[str, Mapping[str, Any]]
 _ON_ATARI = "on_atari"  # in a preset or in `Args`, the values that differ there
@@ -63,22 +63,40 @@ def remark_on_earlier_runs(args: RunArgs, presets: Presets, argv: list[str]) -> 
     if folder.default_path(args).exists():
         return None
 
-    candidates = []
+    now, edited, shorter = code.of_command(args), [], []
     for path, earlier in folder.runs_of_experiment(args):
-        others = config.other_values(earlier, args)
-        # With this script from its start, a run with other values is just another experiment.
-        was_edited = not folder.has_this_script(path, args) or any(path.glob("*_earlier_*.py"))
+        others, changed = config.other_values(earlier, args), code.changes(path, earlier, now)
+        if not changed and "total_timesteps" in others and not config.differences(earlier, args):
+            shorter.append((others["total_timesteps"], path))
+        # With this code from its start, a run with other values is just another experiment.
+        was_edited = changed or any(path.glob("*_earlier_*.py"))
         is_meant = earlier["settings"]["preset"] == args.preset and named.isdisjoint(others)
         if was_edited and is_meant and not (others and folder.is_finished(path)):
-            candidates.append((path, others))
-    if not candidates:
+            edited.append((path, others, changed))
+    if shorter:
+        steps, path = max(shorter)
+        return (
+            f"This is a new run, from step 0. To extend the same one of {steps:,} steps instead, "
+            f"add --run-dir {shlex.quote(str(path))}"
+        )
+    if not edited:
         return None
-    path, others = min(candidates, key=lambda candidate: len(candidate[1]))
+    path, others, changed = min(edited, key=lambda candidate: len(candidate[1]))
+    what = ["The script" if name == now.script.name else name for name in changed or ["The script"]]
     return (
-        "The script has changed, so this is a new run. To continue the old one"
+        f"{code.have_changed(what)}, so this is a new run. To continue the old one"
         f"{f', which has {_typed(others)}' if others else ''}, "
         f"add --run-dir {shlex.quote(str(path))}"
     )
+
+
+def warn_of_changed_modules(args: RunArgs) -> None:
+    """For --evaluate, which may be given another script, but hardly ever another environment."""
+    run_dir, _ = folder.locate_model(str(args.evaluate))
+    theirs = code.of_run(run_dir, config.read(run_dir, "--evaluate")).fingerprints()
+    ours = code.of_command(args).fingerprints()
+    if changed := [name for name in ours if name and theirs.get(name, ours[name]) != ours[name]]:
+        warn(f"{code.have_changed(changed)} since this run trained. See {run_dir / code.FOLDER}")
 
 
 def _of_new_run(
@@ -122,10 +140,11 @@ def _of_evaluated_run(args_type: type[RunArgs], evaluated: str) -> dict[str, Any
 def _kept(args_type: type[RunArgs], stored: Mapping[str, Any]) -> dict[str, Any]:
     """The stored values, and for each flag that the run never knew, the one it had in effect."""
     values = flags.former_values(args_type)
+    per_command = flags.PER_COMMAND - flags.redefined(args_type)
     for name in {field.name for field in dataclasses.fields(args_type)} & stored.keys():
         # A default such as a Path is stored as text, and is better taken as it stands.
         is_default = name in values and config.as_stored(values[name]) == stored[name]
-        if name not in flags.PER_COMMAND and not is_default:
+        if name not in per_command and not is_default:
             values[name] = stored[name]
     return values
 

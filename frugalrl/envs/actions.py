@@ -1,6 +1,8 @@
 """The actions that a script chooses among, and the environment's own that they stand for."""
 
 import copy
+import functools
+import itertools
 import math
 from typing import Any
 
@@ -20,8 +22,9 @@ class Actions:
 
     choices: tuple[int, ...] = ()
 
-    def __init__(self, space: Any) -> None:
+    def __init__(self, space: Any, own: Any) -> None:
         self.space = space  # as the script sees it
+        self.own = own
 
     def check(self, actions: np.ndarray, num_envs: int) -> None:
         """envpool checks nothing: a bad action there ends the process."""
@@ -33,6 +36,7 @@ class Actions:
             raise explain(ValueError(message), message)
 
     def decode(self, actions: np.ndarray) -> np.ndarray:
+        """It takes JAX's arrays too."""
         return actions
 
     def sample(self, rng: np.random.Generator, count: int, mask: np.ndarray | None) -> np.ndarray:
@@ -48,13 +52,12 @@ class Continuous(Actions):
     """Flat, and clipped to the bounds."""
 
     def __init__(self, own: spaces.Box) -> None:
-        super().__init__(spaces.flatten_space(own))
-        self._own = own
+        super().__init__(spaces.flatten_space(own), own)
 
     def decode(self, actions: np.ndarray) -> np.ndarray:
-        own = self._own
+        own, library = self.own, actions.__array_namespace__()
         actions = actions.astype(own.dtype).reshape(len(actions), *own.shape)
-        return np.minimum(np.maximum(actions, own.low), own.high)  # rounding may overstep
+        return library.minimum(library.maximum(actions, own.low), own.high)  # rounding may overstep
 
     def sample(self, rng: np.random.Generator, count: int, mask: np.ndarray | None) -> np.ndarray:
         shape = (count, *self.space.shape)
@@ -65,7 +68,7 @@ class Discrete(Actions):
     """Choices that count from 0: the environment's own, or one among all their combinations."""
 
     def __init__(self, own: Any, request: Request, mask_size: int | None) -> None:
-        self._own, self._env_id = own, request.env_id
+        self._env_id = request.env_id
         self._starts, self._sizes = _options(own)
         is_single = isinstance(own, spaces.Discrete)
         options = sum(self._sizes.tolist())
@@ -86,19 +89,18 @@ class Discrete(Actions):
 
         self.choices = (count,) if self._combines else tuple(self._sizes.tolist())
         if request.actions == "choices":
-            super().__init__(spaces.MultiDiscrete(list(self.choices)))
+            super().__init__(spaces.MultiDiscrete(list(self.choices)), own)
         else:
-            super().__init__(own if is_single else spaces.Discrete(count))
+            super().__init__(own if is_single else spaces.Discrete(count), own)
         self._is_as_given = self.space is own and own.start == 0
 
     def decode(self, actions: np.ndarray) -> np.ndarray:
         if self._is_as_given:
             return actions
         picks = actions.astype(np.int64).reshape(len(actions), -1)
-        if self._combines:  # the last choice changes fastest
-            strides = self.choices[0] // self._sizes.cumprod()
-            picks = picks // strides % self._sizes
-        return (picks + self._starts).astype(self._own.dtype).reshape(-1, *self._own.shape)
+        if self._combines and len(self._sizes) > 1:
+            picks = actions.__array_namespace__().asarray(self._combinations)[picks[:, 0]]
+        return (picks + self._starts).astype(self.own.dtype).reshape(-1, *self.own.shape)
 
     def sample(self, rng: np.random.Generator, count: int, mask: np.ndarray | None) -> np.ndarray:
         if mask is None:
@@ -125,12 +127,22 @@ class Discrete(Actions):
             deed = "gave an action_mask with no legal action, though the episode has not ended"
             raise faults.fault(self._env_id, deed)
         mask[is_stuck] = True  # nothing is chosen there, but a maximum over no action is NaN
-        if not self._combines:
+        return self.offered_mask(mask)
+
+    def offered_mask(self, mask: Any) -> Any:
+        """Of the script's actions, from the environment's. It takes JAX's arrays too."""
+        if not self._combines or self._has_joint_mask:
             return mask
-        combined = parts[0]
-        for part in parts[1:]:
+        combined, *others = _by_choice(mask, self._sizes)
+        for part in others:
             combined = (combined[:, :, None] & part[:, None, :]).reshape(len(mask), -1)
         return combined
+
+    @functools.cached_property
+    def _combinations(self) -> np.ndarray:
+        """The picks of each. The last choice changes fastest."""
+        strides = self.choices[0] // self._sizes.cumprod()
+        return np.arange(self.choices[0])[:, None] // strides % self._sizes
 
     def _are_valid(self, actions: np.ndarray) -> bool:
         if actions.dtype.kind not in "iu" or actions.min() < 0:
@@ -149,7 +161,7 @@ def offer(space: Any, request: Request, mask_size: int | None) -> Actions:
     if _is_offered_as_discrete(space, request):
         return Discrete(space, request, mask_size)
     if request.actions is None:
-        return Actions(space)
+        return Actions(space, space)
     if request.actions in ("discrete", "choices"):
         other = ". ppo_continuous.py takes these" if isinstance(space, spaces.Box) else ""
         raise request.misfit(f"discrete actions, not {space}{other}")
@@ -184,4 +196,5 @@ def _options(space: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _by_choice(columns: np.ndarray, sizes: Any) -> list[np.ndarray]:
-    return np.split(columns, np.cumsum(sizes)[:-1], axis=1)
+    ends = np.cumsum(sizes).tolist()
+    return [columns[:, start:end] for start, end in itertools.pairwise([0, *ends])]

@@ -38,7 +38,7 @@ class Observer:
     def __init__(
         self, parts: Parts, first: list[np.ndarray], request: Request, comes_stacked: bool
     ) -> None:
-        self._request, self._parts, self._texts = request, parts.arrays, parts.texts
+        self._request, self.parts, self._parts = request, parts, parts.arrays
         self._checks = [
             (index, faults.check_floats, part.title)
             for index, part in enumerate(self._parts)
@@ -70,6 +70,7 @@ class Observer:
             if dtype.kind in "iu" and batch.dtype.itemsize == 8:
                 self._checks.append((index, faults.check_integers, part.title))
         self._is_bare = self._leaves[0].path == ()
+        self.frames = [None] * len(first) if self._joins else [x.frames for x in self._leaves]
 
     def specs(self, mask: np.ndarray | None) -> Any:
         """An ArraySpec in the place of each array."""
@@ -80,7 +81,7 @@ class Observer:
         """For the end of a protocol."""
         leaves = self._leaves if self._request.structured else []
         lines = [f"{leaf_name(leaf.path)}: {kinds.describe(leaf.spec)}" for leaf in leaves]
-        lines += [f"{name} is text, and is left out" for name in self._texts]
+        lines += [f"{name} is text, and is left out" for name in self.parts.texts]
         return "".join(f"; {line}" for line in lines)
 
     def check(self, arrays: list[np.ndarray]) -> None:
@@ -95,10 +96,16 @@ class Observer:
     ) -> Any:
         """`new_games` is False after a step, True at a start, and else says which were reset."""
         self.check(arrays)
+        framed = arrays.copy()
+        for index, frames in enumerate(self.frames):
+            if frames is not None:
+                framed[index] = _framed(frames, framed[index], new_games)
+        return self.convert(framed, mask)
+
+    def convert(self, arrays: list[Any], mask: Any) -> Any:
+        """All that comes after the frames. It keeps no state, and takes JAX's arrays too."""
         batches = [self._joined(arrays)] if self._joins else arrays.copy()
         for index, leaf in enumerate(self._leaves):
-            if leaf.frames is not None:
-                batches[index] = _framed(leaf.frames, batches[index], new_games)
             if leaf.conversion is not None:
                 batches[index] = leaf.conversion(batches[index])
         return batches[0] if self._is_bare and mask is None else self._assembled(batches, mask)
@@ -185,20 +192,21 @@ class Observer:
             rows.append(
                 self._one_hot(part, batch) if is_category else batch.reshape(len(batch), -1)
             )
-        return np.concatenate(rows, axis=1)
+        return rows[0].__array_namespace__().concatenate(rows, axis=1)
 
     def _one_hot(self, part: Part, batch: np.ndarray) -> np.ndarray:
         space = part.space
         sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
         indices = (batch.astype(np.int64) - space.start).reshape(len(batch), -1)
         is_outside = ((indices < 0) | (indices >= sizes)).any(axis=1)
-        if is_outside.any():
+        if isinstance(batch, np.ndarray) and is_outside.any():
             deed = f"returned {part.title} of {batch[is_outside][0]}, which is not in {space}"
             raise faults.fault(self._request.env_id, deed)
-        ends = sizes.cumsum(dtype=np.int64)
-        hot = np.zeros((len(batch), ends[-1]), space.dtype)
-        hot[np.arange(len(batch))[:, None], indices + (ends - sizes.astype(np.int64))] = 1
-        return hot
+        sizes = sizes.astype(np.int64)
+        owners = np.repeat(np.arange(len(sizes)), sizes)  # of each column
+        levels = np.arange(len(owners)) - (sizes.cumsum() - sizes)[owners]
+        spread = indices if len(sizes) == 1 else indices[:, owners]
+        return (spread == levels).astype(space.dtype)
 
 
 def _framed(frames: screens.Frames, batch: np.ndarray, new_games: np.ndarray | bool) -> np.ndarray:

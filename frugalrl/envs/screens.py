@@ -18,7 +18,11 @@ class Frames:
     def __init__(
         self, size: tuple[int, int] | None, stack: int | None, channels_first: bool
     ) -> None:
-        self._size, self._stack, self._channels_first = size, stack, channels_first
+        self._size, self.stack, self._channels_first = size, stack, channels_first
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._obs.shape[1:]
 
     def start(self, screens: np.ndarray) -> np.ndarray:
         """The first observations of new games."""
@@ -27,7 +31,7 @@ class Frames:
 
     def advance(self, screens: np.ndarray) -> np.ndarray:
         frames = self._converted(screens)
-        if self._stack:
+        if self.stack:
             frames = np.concatenate([self._obs[:, 1:], frames[:, None]], axis=1)
         self._obs = frames
         return self._obs
@@ -39,7 +43,7 @@ class Frames:
 
     def _filled(self, screens: np.ndarray) -> np.ndarray:
         frames = self._converted(screens)
-        return frames[:, None].repeat(self._stack, axis=1) if self._stack else frames
+        return frames[:, None].repeat(self.stack, axis=1) if self.stack else frames
 
     def _converted(self, screens: np.ndarray) -> np.ndarray:
         screens = np.moveaxis(screens, 1, -1) if self._channels_first else screens

@@ -14,7 +14,7 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 
 from frugalrl.errors import UsageError, warn
 from frugalrl.flags import RunArgs
-from frugalrl.storage import config, files, folder
+from frugalrl.storage import code, config, files, folder
 
 _WANDB_FINISH_SECONDS = 60  # an outage must not keep a finished run's machine busy
 
@@ -25,6 +25,7 @@ class Tracker:
     def __init__(self, run_dir: Path, first_step: int) -> None:
         self._run_dir = run_dir
         self._wandb: Any = None
+        self._code: list[Path] = []  # the copies in the run's folder
         self._record = (run_dir / folder.METRICS).open("a", encoding="utf-8", buffering=1)
         self._events = RecordWriter(str(run_dir.resolve() / f"{folder.EVENTS}{time.time():.6f}"))
         self._events_flushed = time.monotonic()
@@ -43,7 +44,7 @@ class Tracker:
                 project=args.wandb_project_name,
                 entity=args.wandb_entity,
                 id=described["wandb_id"],
-                resume=None if is_new or _wandb_is_offline() else "allow",
+                resume=None if is_new else "allow",
                 name=self._run_dir.resolve().name,
                 dir=self._run_dir,
                 config={**vars(args), "exp_name": config.experiment_name(args)},
@@ -56,11 +57,13 @@ class Tracker:
             warn(f"wandb did not start, and training goes on without it: {error}")
             return
         files.write_json(self._run_dir / config.NAME, described | {"wandb_id": self._wandb.id})
-        script = config.script_of(args).name
+        kept = code.of_run(self._run_dir, described)
+        self._code = [kept.script, *kept.modules.values()]
+        paths = {path.resolve() for path in self._code}
         with self._surviving_wandb():
             self._wandb.define_metric("*", step_metric="global_step")
             self._wandb.log_code(
-                str(self._run_dir), include_fn=lambda path: Path(path).name == script
+                str(self._run_dir), include_fn=lambda path: Path(path).resolve() in paths
             )
 
     def log(self, step: int, wall_time: float, metrics: Mapping[str, float]) -> None:
@@ -84,16 +87,31 @@ class Tracker:
                 video = wandb.Video(str(path), format="mp4")
                 self._wandb.log({"global_step": step, "videos": video})
 
+    def log_best_model(self, step: int, score: float | None) -> None:
+        """As an artifact that holds all that `frugalrl.load` needs."""
+        if self._wandb and (model := self._run_dir / folder.BEST_MODEL).exists():
+            import wandb
+
+            with self._surviving_wandb():
+                notes = {"global_step": step, "best_eval_return": score}
+                name = f"model-{files.safe_name(self._wandb.id)}"
+                artifact = wandb.Artifact(name, type="model", metadata=notes)
+                for path in (model, self._run_dir / config.NAME, *self._code):
+                    artifact.add_file(str(path), name=path.relative_to(self._run_dir).as_posix())
+                self._wandb.log_artifact(artifact, aliases=["best"])
+
     def flush(self) -> None:
         self._events.flush()
         self._events_flushed = time.monotonic()
 
-    def close(self, exit_code: int) -> None:
+    def close(self, exit_code: int, is_preempted: bool = False) -> None:
         for log in (self._record, self._events):
             with suppress(OSError):  # a full disk has been reported already
                 log.close()
         if self._wandb:
             with self._surviving_wandb():
+                if is_preempted:  # so that a wandb sweep queues the run again
+                    self._wandb.mark_preempting()
                 self._wandb.finish(exit_code)
 
     def _event(self, **fields: Any) -> None:

@@ -2,10 +2,11 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -24,6 +25,35 @@ FALLBACK_TIME_LIMIT = 27_000  # for environments with none, where an episode mig
 DURING_TRAINING, AFTERWARDS = 1, 2  # seed streams, apart from training's and from each other
 
 
+class Trained(NamedTuple):
+    envs: Envs  # one, and closed
+    policy: Policy
+    model: Any
+
+
+_asked: ContextVar[list[Trained] | None] = ContextVar("asked", default=None)
+
+
+def ask_for_trained(evaluate: Callable[[Any], object], args: RunArgs) -> Trained:
+    """What a script's `evaluate` would play. Scripts of the first release tell it no other way."""
+    answers: list[Trained] = []
+    token = _asked.set(answers)
+    try:
+        evaluate(args)
+    finally:
+        _asked.reset(token)
+    if not answers:
+        raise UsageError("the script's `evaluate` must call frugalrl.evaluate_saved")
+    return answers[0]
+
+
+def step_keys(seed: tuple[int, ...]) -> Iterator[jax.Array]:
+    key = jax.random.key(np.random.SeedSequence(seed).generate_state(1)[0] >> 1)
+    while True:
+        key, step_key = _split(key)
+        yield step_key
+
+
 def play(
     envs: Envs,
     policy: Policy,
@@ -39,7 +69,7 @@ def play(
     num_envs = MAX_LIGHT_ENVS if is_long else min(count, MAX_ENVS)
     # A share for each environment: taking the first games to end would favour short ones.
     owed = np.bincount(np.arange(count) % num_envs)
-    key = jax.random.key(np.random.SeedSequence(seed).generate_state(1)[0] >> 1)
+    keys = step_keys(seed)
     time_limit = envs.time_limit or FALLBACK_TIME_LIMIT
     episodes: list[Episode] = []
     with ExitStack() as stack:
@@ -52,8 +82,7 @@ def play(
                 return []
             if film:
                 film()
-            key, step_key = _split(key)
-            for episode in fresh.step(act(model, fresh.obs, step_key)).episodes:
+            for episode in fresh.step(act(model, fresh.obs, next(keys))).episodes:
                 if episode.env == 0:
                     film = None
                 if owed[episode.env]:
@@ -68,6 +97,9 @@ def evaluate_saved(args: RunArgs, envs: Envs, policy: Policy, untrained_model: A
         raise UsageError("--evaluate needs a run's folder, and --eval-episodes of 1 or more")
     run_dir, model_path = folder.locate_model(args.evaluate)
     model = jax.device_put(trees.load(model_path, untrained_model))
+    if (answers := _asked.get()) is not None:
+        answers.append(Trained(envs, policy, model))
+        return
     video_path = None
     if args.capture_video:
         check_rendering(envs)

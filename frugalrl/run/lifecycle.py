@@ -1,6 +1,7 @@
 """A run from its folder to its summary: how it opens, resumes, saves and closes."""
 
 import errno
+import signal
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
@@ -13,7 +14,7 @@ from frugalrl import errors
 from frugalrl.compute.stopping import Stopper
 from frugalrl.envs import Envs, Episode, faults
 from frugalrl.errors import UsageError
-from frugalrl.flags import RunArgs, flag, spelled
+from frugalrl.flags import RunArgs, flag, spelled, value_of
 from frugalrl.logs import timing, tracking
 from frugalrl.logs.output import forgiving_output
 from frugalrl.logs.recorder import Recorder
@@ -22,7 +23,7 @@ from frugalrl.logs.terminal import say
 from frugalrl.run import evaluation
 from frugalrl.run.evaluator import Evaluator
 from frugalrl.run.in_flight import InFlight
-from frugalrl.storage import files, folder, trees
+from frugalrl.storage import code, files, folder, inheriting, trees
 from frugalrl.storage.folder import RunFolder
 from frugalrl.storage.progress import Progress
 from frugalrl.storage.saving import Saver
@@ -92,6 +93,7 @@ class Lifecycle:
             self.progress = Progress(**saved)
             self._saved = self._position()
 
+        changed = run_folder.changed_code()
         is_done = run_folder.is_finished() and (self.is_at_end or not saved)
         if is_done and self.args.resume_from is None:
             self.was_finished = True
@@ -99,15 +101,29 @@ class Lifecycle:
                 f"This run is already finished: {path}\nTo extend it, give that folder as "
                 "--run-dir with a larger --total-timesteps. To repeat it, use another --exp-name."
             )
+            if changed:
+                errors.warn(
+                    f"{code.have_changed(changed)} since then, so its results are those of the "
+                    "earlier code. To train today's, choose another --run-dir."
+                )
         elif not saved and folder.had_checkpoints(path):
             raise UsageError(
                 f"the run in {path} has no checkpoints, so it cannot be continued. "
                 "Nothing was changed. Choose another --run-dir or --exp-name."
             )
         elif self.progress.step:
+            if changed:
+                say(f"{code.have_changed(changed)}. The run goes on with the new code.")
             self._resume_environments(saver)
             self.progress.restarts += 1
         return bool(saved)
+
+    def first_state(self, state: Any) -> Any:
+        """Of a run with no checkpoint: with what --init-from brings."""
+        if source := value_of(self.args, "init_from"):
+            state, report = inheriting.inherit(source, state)
+            say(report)
+        return state
 
     def show_settings(self) -> None:
         run_folder = self.find_folder()
@@ -232,7 +248,17 @@ class Lifecycle:
         finally:
             if error is not None:
                 self._report(error)
-            self.recorder.tracker.close(exit_code=int(error is not None))
+            self._close_tracker(has_failed=error is not None)
+
+    def _close_tracker(self, has_failed: bool) -> None:
+        tracker, number = self.recorder.tracker, self.stopper.signal
+        if has_failed:
+            tracker.close(exit_code=1)
+        elif number is None:
+            tracker.log_best_model(self.progress.step, self.progress.best_score)
+            tracker.close(exit_code=0)
+        else:  # the machine may be about to go, so there is no time for an upload
+            tracker.close(exit_code=128 + number, is_preempted=number == signal.SIGTERM)
 
     def _wrap_up(self) -> None:
         self.recorder.read_all()

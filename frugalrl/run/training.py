@@ -78,6 +78,9 @@ class TrainingRun:
             life.in_flight = InFlight(life.all_envs, self._args.rebuild_seconds)
             self._saver.add_store(InFlight.NAME, life.in_flight)
         has_checkpoint = not self._args.dry_run and life.resume(self._saver)
+        self._is_new = not has_checkpoint
+        if self._args.dry_run and self._args.init_from and not life.find_folder().earlier:
+            life.first_state(jitted_init(algorithm.init_state, self._args, self.spec)())
         self._has_nothing_to_do = self._args.dry_run or (life.was_finished and not has_checkpoint)
 
         self._progress = life.progress
@@ -120,7 +123,8 @@ class TrainingRun:
     def state(self, init_state: Callable[[Any, Any], StateT]) -> StateT:
         """The checkpoint's state, or else that of `init_state(args, spec)`, which is jitted."""
         self._leave_if_idle()
-        return self._saver.load_state(jitted_init(init_state, self._args, self.spec)())
+        state = self._saver.load_state(jitted_init(init_state, self._args, self.spec)())
+        return self._life.first_state(state) if self._is_new else state
 
     def store(self, name: str, store: StoreT) -> StoreT:
         """Keep this in the checkpoints too, and load it in place if the run is resuming.

@@ -32,7 +32,7 @@ def experiment_name(args: RunArgs) -> str:
 
 
 def write(
-    run_dir: Path, args: RunArgs, protocol: str, device: str, earlier: Config | None
+    run_dir: Path, args: RunArgs, code: Config, protocol: str, device: str, earlier: Config | None
 ) -> Config:
     script = script_of(args)
     versions = {"python": platform.python_version()}
@@ -43,6 +43,7 @@ def write(
         "format_version": FORMAT_VERSION,
         "script": script.name,
         **origin(script),
+        **code,
         "settings": vars(args),
         "learning_flags": list(flags.learning_settings(args)),
         "later_flags": sorted(_later_flags(earlier, args)) if earlier else [],

@@ -1,6 +1,7 @@
 """Which folder a command's run lives in, and the claim that keeps other processes out of it."""
 
 import fcntl
+import functools
 import hashlib
 import itertools
 import json
@@ -13,7 +14,7 @@ from typing import IO, Any
 
 from frugalrl.errors import UsageError, warn
 from frugalrl.flags import RunArgs, learning_settings
-from frugalrl.storage import config, files
+from frugalrl.storage import code, config, files
 
 BEST_MODEL = "best_model.npz"
 FINAL_MODEL = "final_model.npz"
@@ -46,6 +47,14 @@ class RunFolder:
         except OSError as error:
             raise UsageError(f"--run-dir: cannot use the run's folder: {error}") from error
 
+    @functools.cached_property
+    def own_code(self) -> code.Code:
+        return code.of_command(self._args)
+
+    def changed_code(self) -> list[str]:
+        """The files that differ from those of the run that is there. Ask before `create`."""
+        return code.changes(self.path, self.earlier, self.own_code) if self.earlier else []
+
     def create(self, protocol: str, device: str) -> config.Config:
         """Make the folder if need be, and describe this command in it."""
         try:
@@ -53,10 +62,11 @@ class RunFolder:
                 self._found = set(self.path.iterdir()) if self.path.exists() else None
                 self.path.mkdir(parents=True, exist_ok=True)
                 self._claim()
-            described = config.write(self.path, self._args, protocol, device, self.earlier)
+            own = self.own_code.described()
+            described = config.write(self.path, self._args, own, protocol, device, self.earlier)
             if self._resumable:
                 (self.path / CHECKPOINTS).mkdir(exist_ok=True)
-            self._copy_script()
+            code.keep(self.path, self.own_code)
         except OSError as error:
             raise UsageError(f"--run-dir: cannot make the run's folder: {error}") from error
         return described
@@ -87,7 +97,7 @@ class RunFolder:
                 )
             return
         script = config.script_of(self._args).name
-        ours = (config.NAME, METRICS, SUMMARY, CHECKPOINTS, BEST_MODEL, script)
+        ours = (config.NAME, METRICS, SUMMARY, CHECKPOINTS, BEST_MODEL, code.FOLDER, script)
         for path in sorted(self.path.iterdir()) if self.path.exists() else []:
             if path.name in ours or path.name.startswith(EVENTS):
                 raise UsageError(f"{where} already holds {path.name}. Choose another folder.")
@@ -99,14 +109,6 @@ class RunFolder:
         if not self.earlier and (self.path / config.NAME).exists():  # since `_check`
             self.release()
             raise _in_use(self.path)
-
-    def _copy_script(self) -> None:
-        script = config.script_of(self._args)
-        copy = self.path / script.name
-        if copy.exists() and copy.read_bytes() != script.read_bytes():
-            files.set_aside(copy, "earlier")
-        if not copy.exists():
-            files.copy(script, copy)
 
 
 def claim(run_dir: Path) -> IO[bytes]:
@@ -165,14 +167,17 @@ def _in_use(run_dir: Path) -> UsageError:
 
 
 def default_path(args: RunArgs) -> Path:
-    """The name's hash covers the learning flags and the script's text."""
-    settings = json.dumps(learning_settings(args), sort_keys=True, default=str)
-    digest = hashlib.sha256(settings.encode() + config.script_of(args).read_bytes()).hexdigest()
+    """The name's hash covers the learning flags and the user's code."""
+    now = code.of_command(args)
+    identity = json.dumps(
+        [learning_settings(args), now.fingerprints()], sort_keys=True, default=str
+    )
+    digest = hashlib.sha256(identity.encode()).hexdigest()
     name = f"{config.experiment_name(args)}__{args.env_id}__{args.seed}__{digest[:8]}"
     path = _RUNS / files.safe_name(name)
     # The library may have gained a flag since the run began, which changes the hash alone.
     for other, theirs in () if path.exists() else runs_of_experiment(args):
-        if has_this_script(other, args) and config.is_same_command(theirs, args):
+        if config.is_same_command(theirs, args) and not code.changes(other, theirs, now):
             return other
     return path
 
@@ -188,9 +193,3 @@ def runs_of_experiment(args: RunArgs) -> Iterator[tuple[Path, config.Config]]:
                 theirs, type(args)
             ):
                 yield checkpoints.parent, theirs
-
-
-def has_this_script(run_dir: Path, args: RunArgs) -> bool:
-    script = config.script_of(args)
-    copy = run_dir / script.name
-    return copy.is_file() and copy.read_bytes() == script.read_bytes()

@@ -13,7 +13,7 @@ from frugalrl.storage.checkpoints import Checkpoint, Checkpoints
 
 DEFAULT_SECONDS = 120
 DEFAULT_SHARE = 0.005  # of the wall time; slower saves come less often
-_STATE = "state.npz"
+STATE = "state.npz"
 _TAKEN_NAMES = ("state", "best_model")
 
 
@@ -62,7 +62,7 @@ class Saver:
         """The chosen checkpoint's state, or else the new one."""
         self._first_shapes = trees.shapes(new_state)
         self._never_finite = trees.not_finite(new_state)
-        return trees.load(self._chosen.path / _STATE, new_state) if self._chosen else new_state
+        return trees.load(self._chosen.path / STATE, new_state) if self._chosen else new_state
 
     def add_store(self, name: str, store: Store) -> None:
         if name in self._stores or name in _TAKEN_NAMES or name != files.safe_name(name):
@@ -120,7 +120,7 @@ class Saver:
 
     def save(self, state: Any, step: int, progress: dict[str, Any]) -> None:
         def fill(target: Path) -> list[Path]:
-            trees.save(target / _STATE, state)
+            trees.save(target / STATE, state)
             if (best := self._run_dir / folder.BEST_MODEL).exists():
                 files.copy(best, target / best.name)
             needs = [store.save(target / f"{name}.npz") for name, store in self._stores.items()]

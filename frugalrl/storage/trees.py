@@ -25,14 +25,18 @@ def save(path: Path, tree: Any) -> None:
         np.savez(partial, **arrays)
 
 
+def read(path: Path) -> dict[str, np.ndarray]:
+    with path.open("rb") as handle, np.lib.npyio.NpzFile(handle) as archive:
+        return dict(archive)
+
+
 def load(path: Path, template: TreeT) -> TreeT:
     """The saved tree, which must have the template's names and shapes.
 
     An array with no rows in the template is one that grows, and may have any number.
     """
     try:
-        with path.open("rb") as handle:
-            saved = dict(np.load(handle))
+        saved = read(path)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
         raise UsageError(f"cannot read the model {path}: {error}") from error
     if misfit := first_misfit(
@@ -44,6 +48,19 @@ def load(path: Path, template: TreeT) -> TreeT:
             "Use the copy of the script in the run's folder, with the run's own flags."
         )
     return jax.tree.map_with_path(lambda at, leaf: like(leaf, saved.pop(_name(at))), template)
+
+
+def with_arrays(tree: TreeT, arrays: dict[str, np.ndarray]) -> TreeT:
+    """With these in the place of the leaves of their names, each of its leaf's type."""
+
+    def chosen(path: Any, leaf: Any) -> Any:
+        if (saved := arrays.get(_name(path))) is None:
+            return leaf
+        return like(
+            leaf, saved if saved.dtype.kind == "V" else saved.astype(np.asarray(leaf).dtype)
+        )
+
+    return jax.tree.map_with_path(chosen, tree)
 
 
 def shapes(tree: Any) -> Shapes:

@@ -1,68 +1,54 @@
 """A task's pictures. Each setting has one colour and one place in all of them."""
 
-import io
-import textwrap
-from typing import Any, NamedTuple
+from typing import Any
 
 import matplotlib
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from frugalrl.logs import timing
+from frugalrl.tools.reports import drawing
+from frugalrl.tools.reports.drawing import Picture
 from frugalrl.tools.reports.grouping import Setting, Task
 from frugalrl.tools.reports.reading import WINDOW
 from frugalrl.tools.reports.tables import number
 
-_WIDTH, _POINTS = 10.5, 300
+_POINTS = 300
 _STEPS, _SECONDS = 0, 1  # columns of a curve
-_STYLE: Any = {
-    "text.parse_math": False,  # a $ in a name is a $
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.axisbelow": True,
-    "grid.color": "0.9",
-    "legend.frameon": False,
-}
 _RESUMED: Any = dict(marker="v", markersize=6, markeredgecolor="black", linestyle="none")
-
-
-class Picture(NamedTuple):
-    name: str
-    title: str
-    caption: str
-    png: bytes
 
 
 def draw_all(task: Task) -> list[Picture]:
     runs, drawn = [run for setting in task.settings for run in setting.runs], []
-    with matplotlib.rc_context(_STYLE):
+
+    def add(name: str, title: str, caption: str, figure: Figure) -> None:
+        drawn.append(Picture(name, title, caption, *drawing.saved(figure, _labels(task))))
+
+    with matplotlib.rc_context(drawing.STYLE):
         if any(len(run.curve) for run in runs):
             caption = (
                 f"Training returns, smoothed over {WINDOW} episodes. A line is the mean of the "
                 "seeds that came so far, and its band runs from their lowest to their highest."
             )
-            steps, seconds = _png(_curves(task, _STEPS)), _png(_curves(task, _SECONDS))
-            drawn.append(Picture("curves-steps", "Learning, by steps", caption, steps))
+            add("curves-steps", "Learning, by steps", caption, _curves(task, _STEPS))
             caption = (
                 "The same by each run's own wall time, without the gaps between restarts. A seed "
                 "that has finished keeps its last value."
             )
-            drawn.append(Picture("curves-time", "Learning, by wall time", caption, seconds))
+            add("curves-time", "Learning, by wall time", caption, _curves(task, _SECONDS))
         if any(run.returns is not None for run in runs):
             caption = (
                 "Fresh episodes of every seed's best model, together. A box spans the quartiles "
                 "around the median, and its whiskers up to 1.5 times that. Diamonds are the "
                 "seeds' means."
             )
-            whole, zoomed = _png(_boxes(task, zoom=False)), _png(_boxes(task, zoom=True))
-            drawn.append(Picture("returns", "Returns of the best models", caption, whole))
+            add("returns", "Returns of the best models", caption, _boxes(task, zoom=False))
             caption = "On the boxes of the better half. An arrow gives a median beyond the edge."
-            drawn.append(Picture("returns-zoomed", "The same, zoomed", caption, zoomed))
+            add("returns-zoomed", "The same, zoomed", caption, _boxes(task, zoom=True))
         caption = "Means over seeds; dots are single runs. Runs side by side may slow each other."
-        drawn.append(Picture("time", "Time and speed", caption, _png(_times(task))))
+        add("time", "Time and speed", caption, _times(task))
     return drawn
 
 
@@ -82,21 +68,16 @@ def band(setting: Setting, axis: int) -> np.ndarray:
     return np.stack([x, np.nanmin(y, axis=0), np.nanmean(y, axis=0), np.nanmax(y, axis=0)])
 
 
-def _colour(index: int) -> Any:
-    return matplotlib.colormaps["tab10"](index % 10)
-
-
-def _label(setting: Setting) -> str:
-    return "\n".join(textwrap.wrap(setting.label, 48, max_lines=2, placeholder="..."))
+def _labels(task: Task) -> list[str]:
+    return [setting.label for setting in task.settings]
 
 
 def _curves(task: Task, axis: int) -> Figure:
-    lines = sum(1 + _label(setting).count("\n") for setting in task.settings)
-    figure = Figure((_WIDTH, max(4.6, 0.22 * lines + 0.8)), layout="constrained")
-    axes, handles, labels = figure.subplots(), [], list(map(_label, task.settings))
+    figure, axes = drawing.with_legend(_labels(task))
+    handles, labels = [], list(map(drawing.wrapped, _labels(task)))
     for index, setting in enumerate(task.settings):
         x, low, mean, high = band(setting, axis)
-        colour, dashes = _colour(index), ["-", "--", ":", "-."][index // 10 % 4]
+        colour, dashes = drawing.colour(index), drawing.dashes(index)
         axes.fill_between(x, low, high, color=colour, alpha=0.13, linewidth=0)
         handles += axes.plot(x, mean, dashes, color=colour, marker="o" if len(x) == 1 else "")
         for run in setting.runs:
@@ -106,30 +87,16 @@ def _curves(task: Task, axis: int) -> Figure:
     if any(line.get_gid() for line in axes.lines):
         handles.append(Line2D([], [], color="white", **_RESUMED))
         labels.append("a run was resumed")
-    axes.set(title=task.env_id, xlabel=["steps", "seconds"][axis], ylabel="return")
+    axes.set(title=task.name, xlabel=["steps", "seconds"][axis], ylabel="return")
     axes.set_xlim(left=0)
     if axis == _STEPS:
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    axes.grid()
     figure.legend(handles, labels, loc="outside right upper", title=task.label_title)
     return figure
 
 
-def _rows(task: Task, panels: int, spare: float = 0) -> tuple[Figure, list[Axes]]:
-    """Panels with a row for each setting, from the top down."""
-    count, labels = len(task.settings), list(map(_label, task.settings))
-    row = 0.42 if any("\n" in label for label in labels) else 0.34
-    figure = Figure((_WIDTH, 1.3 + spare + row * count), layout="constrained")
-    axes = list(figure.subplots(1, panels, sharey=True, squeeze=False)[0])
-    axes[0].set_yticks(range(count), labels)
-    axes[0].set(ylim=(count - 0.5, -0.5), ylabel=task.label_title)
-    for panel in axes:
-        panel.grid(axis="x")
-    return figure, axes
-
-
 def _boxes(task: Task, zoom: bool) -> Figure:
-    figure, (axes,) = _rows(task, 1)
+    figure, (axes,) = drawing.with_rows(_labels(task), task.label_title, 1)
     quartiles = {}
     for index, setting in enumerate(task.settings):
         if not (seeds := [run.returns for run in setting.runs if run.returns is not None]):
@@ -142,13 +109,13 @@ def _boxes(task: Task, zoom: bool) -> Figure:
             widths=0.6,
             manage_ticks=False,
             patch_artist=True,
-            boxprops={"facecolor": (_colour(index), 0.45)},
+            boxprops={"facecolor": (drawing.colour(index), 0.45)},
             medianprops={"color": "black", "linewidth": 1.5},
             flierprops={"marker": ".", "markersize": 2, "markeredgecolor": "0.5"},
         )
         means = [seed.mean() for seed in seeds]
         axes.plot(means, [index] * len(means), "D", ms=4, color="white", mec="black", zorder=3)
-    axes.set(title=task.env_id, xlabel="return of an episode")
+    axes.set(title=task.name, xlabel="return of an episode")
     if zoom:
         better = sorted(quartiles.values(), key=lambda box: box[1])[len(quartiles) // 2 :]
         low, high = np.min(better), np.max(better)
@@ -162,7 +129,9 @@ def _boxes(task: Task, zoom: bool) -> Figure:
 
 
 def _times(task: Task) -> Figure:
-    figure, (total, speed, shares) = _rows(task, 3, spare=0.6)
+    figure, (total, speed, shares) = drawing.with_rows(
+        _labels(task), task.label_title, 3, spare=0.6
+    )
     runs = [run for setting in task.settings for run in setting.runs]
     phases = list(dict.fromkeys([*timing.PHASES, *(p for run in runs for p in run.seconds)]))
     spent = np.zeros((len(task.settings), len(phases)))
@@ -170,7 +139,7 @@ def _times(task: Task) -> Figure:
         seconds = np.array([[run.seconds.get(p, 0) for p in phases] for run in setting.runs])
         spent[index] = 100 * seconds.sum(axis=0) / max(seconds.sum(), 1e-9)
         for panel, values in (total, seconds.sum(axis=1)), (speed, [r.speed for r in setting.runs]):
-            panel.barh(index, np.mean(values), color=_colour(index), alpha=0.6)
+            panel.barh(index, np.mean(values), color=drawing.colour(index), alpha=0.6)
             panel.plot(values, [index] * len(values), ".", color="black", markersize=4)
     starts, palette = spent.cumsum(axis=1) - spent, matplotlib.colormaps["Set3"]
     for column in np.flatnonzero(spent.max(axis=0) >= 0.1):
@@ -183,8 +152,3 @@ def _times(task: Task) -> Figure:
     if spent.any():
         figure.legend(loc="outside lower right", ncols=5)
     return figure
-
-
-def _png(figure: Figure) -> bytes:
-    figure.savefig(content := io.BytesIO(), format="png", dpi=100)
-    return content.getvalue()

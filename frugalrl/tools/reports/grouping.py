@@ -1,11 +1,12 @@
 """Sorts runs into tasks, and those of a task into the settings that differ."""
 
+import hashlib
 import re
-from collections import defaultdict
-from collections.abc import Sequence
-from pathlib import Path
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from frugalrl.errors import UsageError
 from frugalrl.flags import as_one_word, flag
 from frugalrl.storage import config
 from frugalrl.tools.reports.reading import Record
@@ -18,6 +19,7 @@ class Setting(NamedTuple):
     values: dict[str, Any]  # of the task's columns that its script has
     label: str
     runs: list[Record]  # one for each seed
+    method: str  # its label among the settings of all tasks
 
 
 class Task(NamedTuple):
@@ -28,6 +30,7 @@ class Task(NamedTuple):
     common: dict[str, Any]
     settings: list[Setting]
     label_title: str  # what the labels are values of, if they are bare values
+    name: str  # for the reader
 
 
 def by_task(runs: Sequence[Record]) -> tuple[list[Task], list[str]]:
@@ -36,7 +39,32 @@ def by_task(runs: Sequence[Record]) -> tuple[list[Task], list[str]]:
     for run in runs:
         grouped[run.config["settings"]["env_id"].strip()].append(run)
     notes: list[str] = []
-    return [_task(name, grouped[name], notes) for name in sorted(grouped, key=_order)], notes
+    tasks = [_task(name, grouped[name], notes) for name in sorted(grouped, key=_order)]
+    return _with_methods(tasks), notes
+
+
+def renamed(tasks: Sequence[Task], labels: Mapping[str, str]) -> list[Task]:
+    """With the user's names for settings and tasks. A script's may come without its .py."""
+    settings = [setting for task in tasks for setting in task.settings]
+    ours = [*(s.label for s in settings), *(s.method for s in settings), *(t.name for t in tasks)]
+    new = {old.strip().removesuffix(".py"): name for old, name in labels.items()}
+    if unknown := new.keys() - {name.removesuffix(".py") for name in ours}:
+        known = "; ".join(dict.fromkeys(ours))
+        raise UsageError(f"--label {min(unknown)}: the report has no such name. It has: {known}")
+
+    def named(old: str) -> str:
+        return new.get(old.removesuffix(".py"), old)
+
+    changed = []
+    for task in tasks:
+        own = [s._replace(label=named(s.label), method=named(s.method)) for s in task.settings]
+        for names in ([s.label for s in own], [s.method for s in own]):
+            if twice := [name for name in new.values() if names.count(name) > 1]:
+                raise UsageError(f"--label gives two settings of {task.name} the name {twice[0]}")
+        is_same = [s.label for s in own] == [s.label for s in task.settings]
+        label_title = task.label_title if is_same else ""
+        changed.append(task._replace(settings=own, label_title=label_title, name=named(task.name)))
+    return changed
 
 
 def title(column: str) -> str:
@@ -44,12 +72,14 @@ def title(column: str) -> str:
 
 
 def _task(env_id: str, runs: list[Record], notes: list[str]) -> Task:
-    described = {run: _values(run) for run in runs}
+    contested = _contested_modules(runs)
+    described = {run: _values(run) | {"source": _source(run, contested)} for run in runs}
     seen: dict[str, set[str]] = defaultdict(set)
     for values in described.values():
         for name, value in values.items():
             seen[name].add(repr(value))
-    if len(seen["source"]) <= len(seen["script"]):  # no script has two texts
+    versions = {(values["script"], values["source"]) for values in described.values()}
+    if len(versions) == len(seen["script"]):  # no script has two
         del seen["source"]
     columns = sorted((name for name in seen if len(seen[name]) > 1), key=lambda n: n == "source")
     merged = {name: value for values in described.values() for name, value in values.items()}
@@ -63,15 +93,52 @@ def _task(env_id: str, runs: list[Record], notes: list[str]) -> Task:
     seeds = [[groups[key][seed] for seed in sorted(groups[key])] for key in sorted(groups)]
     rows = [{n: v for n in columns if (v := described[s[0]].get(n, ...)) != ...} for s in seeds]
     named = _worth_naming(columns, rows)
+    labels = [_label(row, named) or _stem(merged["script"]) for row in rows]
+    settings = list(map(Setting, rows, labels, seeds, labels))
+    label_title = title(named[0]) if len(named) == 1 else ""
+    return Task(env_id, columns, common, settings, label_title, name=env_id)
+
+
+def _with_methods(tasks: list[Task]) -> list[Task]:
+    """Across tasks a setting is known by its script, and by what tells it apart in any of them.
+
+    Its other flags may follow the task, as the number of steps often does.
+    """
+    scripts = {setting.runs[0].config["script"] for task in tasks for setting in task.settings}
+    named = ["script"] * (len(scripts) > 1)
+    for task in tasks:
+        own = _worth_naming(task.columns, [setting.values for setting in task.settings])
+        named += [name for name in own if name not in named]
+
+    def with_method(task: Task, setting: Setting) -> Setting:
+        values = _values(run := setting.runs[0]) | {"source": _source(run, set())} | setting.values
+        return setting._replace(method=_label(values, named) or _stem(values["script"]))
+
+    return [t._replace(settings=[with_method(t, s) for s in t.settings]) for t in tasks]
+
+
+def _label(row: dict[str, Any], named: list[str]) -> str:
     bare = named if len(named) == 1 else _NAMES
+    row = {n: v for n, v in row.items() if v is not None or n not in _NAMES or not named[1:]}
+    return ", ".join(
+        f"{title(n)}=" * (n not in bare) + as_one_word(row[n]) for n in named if n in row
+    )
 
-    def label(row: dict[str, Any]) -> str:
-        row = {n: v for n, v in row.items() if v is not None or n not in _NAMES or not named[1:]}
-        words = [f"{title(n)}=" * (n not in bare) + as_one_word(row[n]) for n in named if n in row]
-        return ", ".join(words) or Path(merged["script"]).stem
 
-    settings = [Setting(row, label(row), own) for row, own in zip(rows, seeds, strict=True)]
-    return Task(env_id, columns, common, settings, title(named[0]) if len(named) == 1 else "")
+def _stem(script: str) -> str:
+    return script.removesuffix(".py")
+
+
+def _contested_modules(runs: Sequence[Record]) -> set[str]:
+    """Those with several versions. One that only some runs import follows from their flags."""
+    versions = Counter(name for name, _ in {pair for run in runs for pair in run.code.items()})
+    return {name for name, count in versions.items() if count > 1}
+
+
+def _source(run: Record, modules: set[str]) -> str:
+    """A hash of its script and of these modules."""
+    own = "".join(run.code.get(name, "") for name in sorted({"", *modules}))
+    return hashlib.sha256(own.encode()).hexdigest()[:7]
 
 
 def _values(run: Record) -> dict[str, Any]:
@@ -79,7 +146,7 @@ def _values(run: Record) -> dict[str, Any]:
     values = {name: names.get(name) for name in _NAMES} | config.learning_settings(run.config)
     values |= {name: names[name] for name in _ACTORS if name in names}
     del values["seed"], values["env_id"]
-    return values | {"source": run.source[:7]}
+    return values
 
 
 def _worth_naming(columns: list[str], rows: list[dict[str, Any]]) -> list[str]:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from frugalrl.flags import as_one_word
 from frugalrl.tools.reports import tables
-from frugalrl.tools.reports.figures import Picture
+from frugalrl.tools.reports.comparing import Comparison
+from frugalrl.tools.reports.drawing import Picture
 from frugalrl.tools.reports.grouping import Task, title
 from frugalrl.tools.reports.ranking import Ranking
 from frugalrl.tools.reports.tables import number
@@ -36,32 +37,61 @@ class Section(NamedTuple):
     pictures: list[Picture]
 
 
-def render(folders: Sequence[Path], sections: Sequence[Section], notes: Sequence[str]) -> bytes:
+class Overview(NamedTuple):
+    comparison: Comparison
+    pictures: list[Picture]
+
+
+def render(
+    folders: Sequence[Path],
+    overview: Overview | None,
+    sections: Sequence[Section],
+    notes: Sequence[str],
+) -> bytes:
     name = escape(", ".join(map(str, folders[:3])) + ", ..." * (len(folders) > 3))
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"<title>{name}</title><style>{_STYLE}</style><h1>{name}</h1>",
         *(f'<p class="warning">{escape(note)}</p>' for note in notes),
+        *(_overview(*overview) if overview else []),
         *(part for section in sections for part in _section(*section)),
         "</html>",
     ]
     return "\n".join(parts).encode(errors="replace")
 
 
-def _section(task: Task, ranking: Ranking, pictures: list[Picture]) -> Iterable[str]:
-    yield f"<h2>{escape(task.env_id)}</h2>"
-    yield _ranked(task, ranking)
-    yield (
-        f'<p class="note">A seed\'s score is the {ranking.basis}. The interval is a bootstrap over '
-        "seeds; with four or fewer it is their range, and too narrow. <i>Worse</i> means p &lt; "
-        "0.05 in Welch's test against the best, with no correction for the number of settings. "
-        "Green rows are the best and those within the noise of it: more seeds may part them.</p>"
-    )
+def _overview(comparison: Comparison, pictures: list[Picture]) -> Iterable[str]:
+    table = tables.of_aggregates(comparison)
+    yield "<h2>All tasks</h2>"
+    yield _table(table.headings, list(map(_row, table.rows)))
+    yield f'<p class="note">{escape(table.caption)}</p>'
+    yield from _pictures(pictures)
+    rows = [
+        _row([task.name, number(scale.low), number(scale.high), scale.source])
+        for task, scale in zip(comparison.tasks, comparison.scales, strict=True)
+    ]
+    yield "<details open><summary>How the scores are normalised</summary>"
+    yield f"{_table(['Task', 'Counts as 0', 'Counts as 1', 'From'], rows)}</details>"
+
+
+def _pictures(pictures: list[Picture]) -> Iterable[str]:
     for picture in pictures:
         data = base64.b64encode(picture.png).decode()
         yield f'<h3>{picture.title}</h3><p class="note">{picture.caption}</p>'
         yield f'<img alt="{picture.title}" src="data:image/png;base64,{data}">'
+
+
+def _section(task: Task, ranking: Ranking, pictures: list[Picture]) -> Iterable[str]:
+    yield f"<h2>{escape(task.name)}</h2>"
+    yield _ranked(task, ranking)
+    yield (
+        f"<p class=\"note\">A seed's score is the {ranking.basis}. The interval is Student's t "
+        "over seeds, which takes their scores to be roughly normal. <i>Worse</i> means p &lt; "
+        "0.05 in Welch's test against the best, with no correction for the number of settings. "
+        "Green rows are the best and those within the noise of it: more seeds may part them.</p>"
+    )
+    yield from _pictures(pictures)
     common = (f"{title(n)}={as_one_word(v)}" for n, v in task.common.items() if v is not None)
     yield "<details><summary>Settings that do not differ</summary>"
     yield f"<p>{', '.join(f'<code>{escape(text)}</code>' for text in common)}</p></details>"
@@ -70,17 +100,20 @@ def _section(task: Task, ranking: Ranking, pictures: list[Picture]) -> Iterable[
 
 def _ranked(task: Task, ranking: Ranking) -> str:
     rows = []
+    has_label = not task.label_title
     for place, standing in enumerate(ranking.standings, 1):
         values, measures = standing.setting.values, tables.measures(standing)
         cells = [
             str(place) if standing.scores else "-",
+            *[standing.setting.label] * has_label,
             *(as_one_word(values.get(name, "-")) for name in task.columns),
             *tables.cells(standing),
             *(number(measures[n]) for n in ("training_return", "seconds", "steps_per_second")),
         ]
         rows.append(_row(cells, is_close=standing.verdict in ("best", "within the noise")))
     more = "Last training return", "Seconds", "Steps a second"
-    return _table(["Rank", *map(title, task.columns), *tables.HEADINGS, *more], rows)
+    names = ["Setting"] * has_label + list(map(title, task.columns))
+    return _table(["Rank", *names, *tables.HEADINGS, *more], rows)
 
 
 def _runs(task: Task) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from frugalrl.compute import jobs
-from frugalrl.storage import files, folder
+from frugalrl.storage import code, files, folder
 from frugalrl.tools.board import Board
 from frugalrl.tools.reports.reading import Record
 
@@ -39,9 +39,9 @@ def play_best_models(runs: Sequence[Record], episodes: int, at_once: int | None)
 
     with tempfile.TemporaryDirectory() as logs, jobs.shared_compilations() as env:
         for number, run in enumerate(runs):
-            if not (model := run.path / folder.BEST_MODEL).exists():
+            if run.is_baseline or not (model := run.path / folder.BEST_MODEL).exists():
                 continue
-            digest = hashlib.sha256(model.read_bytes() + run.source.encode()).hexdigest()
+            digest = hashlib.sha256(model.read_bytes() + repr(run.code).encode()).hexdigest()
             kept = run.path / _FOLDER / f"{episodes}-episodes-{digest[:16]}.json"
             with suppress(OSError, ValueError):
                 run.returns = np.array(json.loads(kept.read_bytes())["returns"])
@@ -57,6 +57,5 @@ def play_best_models(runs: Sequence[Record], episodes: int, at_once: int | None)
 
 
 def _module_path(run: Record) -> str:
-    """The user's environment may be a module beside the script that was trained."""
-    folders = run.config.get("script_folder"), os.environ.get("PYTHONPATH")
+    folders = *code.search_path(run.path, run.config), os.environ.get("PYTHONPATH")
     return os.pathsep.join(filter(None, folders))

@@ -26,7 +26,10 @@ class Ranking(NamedTuple):
 
 
 def rank(task: Task) -> Ranking:
-    played = [run.returns for s in task.settings for run in s.runs if run.returns is not None]
+    runs = [run for setting in task.settings for run in setting.runs]
+    played = [run.returns for run in runs if run.returns is not None]
+    if any(run.is_baseline for run in runs):  # it has no model to play, and all are scored alike
+        played = []
 
     def last_returns(setting: Setting) -> list[float]:
         return [float(run.curve[-1, 2]) for run in setting.runs if len(run.curve)]
@@ -53,15 +56,11 @@ def rank(task: Task) -> Ranking:
 
 
 def interval(scores: list[float]) -> tuple[float, float] | None:
-    """A percentile bootstrap of the mean, widened for few seeds as Student's t is."""
+    """Student's t interval of the mean. A bootstrap could not leave the range of a few seeds."""
     if (count := len(scores)) < 2:
         return None
-    reach = stats.t.ppf((1 + CONFIDENCE) / 2, count - 1) * math.sqrt(count / (count - 1))
-    level = min(2 * stats.norm.cdf(reach) - 1, 0.9999)
-    result = stats.bootstrap(
-        [scores], np.mean, confidence_level=level, method="percentile", rng=np.random.default_rng(0)
-    )
-    return float(result.confidence_interval.low), float(result.confidence_interval.high)
+    reach = stats.t.ppf((1 + CONFIDENCE) / 2, count - 1) * stats.sem(scores)
+    return float(np.mean(scores) - reach), float(np.mean(scores) + reach)
 
 
 def verdict(scores: list[float], best: list[float]) -> str:

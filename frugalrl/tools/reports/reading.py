@@ -1,11 +1,9 @@
 """Finds run folders, and reads what a report needs of them. They may still be training."""
 
-import hashlib
 import json
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from frugalrl.errors import UsageError
-from frugalrl.storage import config, folder
+from frugalrl.storage import code, config, folder
+from frugalrl.tools.reports import baselines
 
 WINDOW = 100  # episodes in a point of a learning curve
 _RETURN = "charts/episodic_return"
@@ -23,7 +22,7 @@ _RETURN = "charts/episodic_return"
 class Record:
     path: Path
     config: config.Config
-    source: str  # the hash of its script
+    code: dict[str, str]  # the fingerprint of each module, and under "" of the script
     state: str  # finished, unfinished or failed
     steps: int
     curve: np.ndarray  # [episodes, 3]: step, wall time, and the mean of the last WINDOW returns
@@ -31,26 +30,35 @@ class Record:
     seconds: dict[str, float]  # by phase
     speed: float
     returns: np.ndarray | None = None  # of its best model, once that has played
+    is_baseline: bool = False  # of another library
 
 
-def read_all(folders: Sequence[Path]) -> tuple[list[Record], list[str]]:
-    """The runs in or under these, and a note for each that cannot be read."""
+def read_all(folders: Sequence[Path]) -> tuple[list[Record], list[str], list[str]]:
+    """The runs in or under these, a note for each that cannot be read, and other notes."""
     paths: dict[Path, Path] = {}
     for given in folders:
         if not (found := list(_runs_under(given))):
             raise UsageError(f"{given} {'holds no run' if given.is_dir() else 'is not a folder'}")
         paths |= {path.resolve(): path for path in found}
-    runs, problems = [], []
-    for path in paths.values():
+    runs: list[Record] = []
+    problems, notes, env_ids = [], [], set()
+    for path in sorted(paths.values(), key=lambda path: not _is_ours(path)):
         try:
-            runs.append(_read(path))
+            if _is_ours(path):
+                runs.append(_read(path))
+                env_ids.add(runs[-1].config["settings"]["env_id"].strip())
+            elif (baseline := baselines.read(path, env_ids)) and len(baseline.returns):
+                runs.append(_as_record(path, baseline))
+            else:
+                tags = f"{baselines.CLEANRL_TAG} nor {baselines.SB3_TAG}"
+                notes.append(f"Left out {path}: its events have neither {tags}")
         except UsageError as error:
             problems.append(str(error))
         except (OSError, ValueError, KeyError, TypeError) as error:
             problems.append(f"Left out {path}: {type(error).__name__}: {error}")
     if not runs:
-        raise UsageError("\n".join(problems))
-    return runs, problems
+        raise UsageError("\n".join(problems + notes))
+    return runs, problems, notes
 
 
 def trailing_means(values: np.ndarray) -> np.ndarray:
@@ -66,8 +74,31 @@ def _runs_under(top: Path) -> Iterator[Path]:
         is_run, real = config.NAME in names and folder.METRICS in names, Path(name).resolve()
         inside[:] = [] if is_run or real in seen else sorted(inside)
         seen.add(real)
-        if is_run:
+        if is_run or any(file.startswith(folder.EVENTS) for file in names):
             yield Path(name)
+
+
+def _is_ours(path: Path) -> bool:
+    return (path / config.NAME).exists() and (path / folder.METRICS).exists()
+
+
+def _as_record(path: Path, baseline: baselines.Baseline) -> Record:
+    curve, settings = baseline.returns, baseline.settings
+    if not baseline.is_smoothed:
+        curve[:, 2] = trailing_means(curve[:, 2])
+    steps, seconds = int(curve[-1, 0]), float(curve[:, 1].max())
+    return Record(
+        path=path,
+        config={"script": baseline.name, "settings": settings, "learning_flags": list(settings)},
+        code={"": ""},
+        state="finished" if steps >= 0.9 * settings.get("total_timesteps", 0) else "unfinished",
+        steps=steps,
+        curve=curve,
+        restarts=np.zeros((0, 2)),
+        seconds={"other": seconds},
+        speed=steps / seconds if seconds else 0,
+        is_baseline=True,
+    )
 
 
 def _read(path: Path) -> Record:
@@ -82,14 +113,11 @@ def _read(path: Path) -> Record:
     curve = table(_RETURN)
     curve[:, 2] = trailing_means(curve[:, 2])
     summary = folder.read_summary(path) or _summary_so_far(rows)
-    source = ""
-    with suppress(FileNotFoundError):
-        source = hashlib.sha256((path / described["script"]).read_bytes()).hexdigest()
     state = "finished" if summary["finished"] else "unfinished"
     return Record(
         path=path,
         config=described,
-        source=source,
+        code=code.of_run(path, described).fingerprints(),
         state="failed" if (path / folder.ERROR).exists() else state,
         steps=summary["global_step"],
         curve=curve,

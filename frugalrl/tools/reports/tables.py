@@ -1,35 +1,91 @@
-"""The ranking as rows: for results.csv, for the page and for the terminal."""
+"""The rankings and the aggregates as rows, for the files, the page and the terminal."""
 
-import csv
-import io
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from rich import box
-from rich.table import Table
 
-from frugalrl.flags import as_one_word
+from frugalrl.tools.reports.aggregates import Estimate
+from frugalrl.tools.reports.comparing import MEASURES, Comparison
+from frugalrl.tools.reports.formats import Record, Table
 from frugalrl.tools.reports.grouping import Task
 from frugalrl.tools.reports.ranking import Ranking, Standing
 
 HEADINGS = ("Score", "95% interval", "Against the best", "Seeds")
+Ranked = Sequence[tuple[Task, Ranking]]
 
 
-def as_csv(tasks: Sequence[tuple[Task, Ranking]]) -> bytes:
+def as_records(tasks: Ranked) -> list[Record]:
     columns = list(dict.fromkeys(column for task, _ in tasks for column in task.columns))
-    rows = [
+    return [
         {"env_id": task.env_id, "rank": place if standing.scores else None}
         | {name: (task.common | standing.setting.values).get(name) for name in columns}
         | measures(standing)
-        | {"score_is": ranking.basis}
+        | {"score_is": ranking.basis, "setting_label": standing.setting.label}
         for task, ranking in tasks
         for place, standing in enumerate(ranking.standings, 1)
     ]
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerows([rows[0], *([_cell(value) for value in row.values()] for row in rows)])
-    return text.getvalue().encode(errors="replace")
+
+
+def of_task(task: Task, ranking: Ranking) -> Table:
+    rows = [[standing.setting.label, *cells(standing)] for standing in ranking.standings]
+    return Table(f"{task.name}: {ranking.basis}", [task.label_title or "Setting", *HEADINGS], rows)
+
+
+def for_paper(tasks: Ranked) -> Table:
+    bases = ", or the ".join(dict.fromkeys(ranking.basis for _, ranking in tasks))
+    titles = {task.label_title for task, _ in tasks}
+    title = titles.pop() if len(titles) == 1 else ""
+    rows = [
+        [task.name, standing.setting.label if title else standing.setting.method, *cells(standing)]
+        for task, ranking in tasks
+        for standing in ranking.standings
+    ]
+    caption = f"A seed's score is the {bases}. Intervals are Student's t over seeds."
+    return Table(caption, ["Task", title or "Setting", *HEADINGS], rows, names=2)
+
+
+def aggregate_records(comparison: Comparison) -> list[Record]:
+    records = []
+    for method in comparison.methods:
+        chance = comparison.chances.get(method.label, Estimate(*[math.nan] * 3))
+        record: Record = {"setting_label": method.label, "tasks": len(method.scores)}
+        record["runs"] = sum(map(len, method.scores))
+        for name, estimate in (method.estimates | {"best is better": chance}).items():
+            column = name.lower().replace(" ", "_")
+            for suffix, value in zip(["", "_low", "_high"], estimate, strict=True):
+                record[column + suffix] = None if math.isnan(value) else float(value)
+        records.append(record)
+    return records
+
+
+def of_aggregates(comparison: Comparison) -> Table:
+    def cell(estimate: Estimate) -> str:
+        value, low, high = estimate
+        return f"{value:.2f}" + f" ({low:.2f} to {high:.2f})" * (not math.isnan(low))
+
+    rows = [[m.label, *map(cell, m.estimates.values())] for m in comparison.methods]
+    caption = f"Normalised scores over {len(comparison.tasks)} tasks. {about_intervals(comparison)}"
+    return Table(caption, ["Setting", *MEASURES], rows)
+
+
+def about_intervals(comparison: Comparison) -> str:
+    if (seeds := comparison.fewest_seeds) < 2:
+        return "A setting that has one seed on a task gets no intervals."
+    return (
+        "Intervals span the middle 95% of a stratified bootstrap. With few seeds they hold the "
+        f"true value less often than that: with {seeds}, {_coverage(seeds)}."
+    )
+
+
+def _coverage(seeds: int) -> str:
+    """As benchmarks/intervals.py found it."""
+    if seeds >= 10:
+        return "90 to 95% of the time"
+    if seeds >= 5:
+        return "about 90% of the time"
+    return "about 80% of the time" if seeds >= 3 else "under 80% of the time"
 
 
 def measures(standing: Standing) -> dict[str, Any]:
@@ -67,20 +123,3 @@ def number(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:,.{0 if abs(value) >= 1000 else 1}f}" if abs(value) >= 10 else f"{value:.3g}"
-
-
-def for_terminal(task: Task, ranking: Ranking) -> Table:
-    table = Table(title=f"{task.env_id}: {ranking.basis}", box=box.SIMPLE_HEAD)
-    for heading in (task.label_title or "Setting", *HEADINGS):
-        table.add_column(heading, overflow="fold")
-    for standing in ranking.standings:
-        table.add_row(standing.setting.label, *cells(standing))
-    return table
-
-
-def _cell(value: Any) -> Any:
-    if value is None or isinstance(value, int | float):
-        return value
-    text = as_one_word(value)
-    # A spreadsheet would run it as a formula.
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

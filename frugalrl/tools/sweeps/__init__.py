@@ -1,1 +1,1 @@
-"""Many runs of one script, over a grid of flags and seeds. `sweep.py` is the public way in."""
+"""Many runs over scripts and a grid of flags and seeds. `sweep.py` is the public way in."""

@@ -18,7 +18,7 @@ from frugalrl.cluster import shipping
 from frugalrl.compute import devices, jobs, memory
 from frugalrl.errors import UsageError, explanation
 from frugalrl.flags import RunArgs, flag
-from frugalrl.storage import config, files
+from frugalrl.storage import code, config, files
 from frugalrl.storage.folder import RunFolder
 from frugalrl.tools.sweeps import grid
 
@@ -41,8 +41,10 @@ class Planned(NamedTuple):
     flags: list[str]
     steps: int
     is_finished: bool
+    changed: list[str]  # the files that differ from its copies
     ram: float = 0
     gpu_memory: float = 0
+    script: str = ""
 
 
 class Answer(NamedTuple):
@@ -65,7 +67,8 @@ def ask(script: Path, request: Request, env: Mapping[str, str]) -> Answer:
         raise UsageError(f"{script} does not call frugalrl.main, so it cannot be swept")
     if problems := answer["problems"]:
         raise UsageError("\n".join(["nothing was started.", *problems]))
-    return Answer([Planned(*run) for run in answer["runs"]], answer["gpus"], answer["code"])
+    runs = [Planned(*run)._replace(script=str(script)) for run in answer["runs"]]
+    return Answer(runs, answer["gpus"], answer["code"])
 
 
 def answer(
@@ -77,6 +80,7 @@ def answer(
     memory.is_for_a_cluster = request.on_cluster
     problems: dict[str, str] = {}  # each with the first combination that has it
     runs: dict[str, Planned] = {}
+    modules: dict[str, Path] = {}
     trials: list[tuple[list[str], RunArgs, list[str]]] = []
 
     def attempt(combination: list[str], check: Callable[..., None], *given: Any) -> None:
@@ -86,6 +90,8 @@ def answer(
     def check_flags(combination: list[str]) -> None:
         first = read_args([*request.fixed, *combination])
         unfinished: dict[str, RunArgs] = {}
+        if request.on_cluster:  # also those that are imported only later
+            modules.update(code.of_command(first).modules)
         if unknown := [name for name in request.axes if name not in vars(first)]:
             raise UsageError(f"--grid: {flag(unknown[0])} is not the whole name of a setting")
         for seed in range(first.seed, first.seed + request.seeds):
@@ -97,8 +103,9 @@ def answer(
             has_begun = (Path(run_dir) / config.NAME).exists()  # and keeps its own settings
             args = read_args(flags) if has_begun else first
             args = dataclasses.replace(args, seed=seed, run_dir=run_dir, dry_run=True)
-            is_finished = RunFolder(args, resumable=True).is_finished()
-            runs[name] = Planned(name, flags, args.total_timesteps, is_finished)
+            run_folder = RunFolder(args, resumable=True)
+            is_finished, changed = run_folder.is_finished(), run_folder.changed_code()
+            runs[name] = Planned(name, flags, args.total_timesteps, is_finished, changed)
             unfinished |= {} if is_finished else {name: args}
         if unfinished:
             trials.append((combination, next(iter(unfinished.values())), list(unfinished)))
@@ -122,8 +129,9 @@ def answer(
     listed = [
         f"With {flags}: {problem}" if flags else problem for problem, flags in problems.items()
     ]
-    code = shipping.own_code(Path(sys.argv[0]).resolve()) if request.on_cluster else {}
-    found = Answer(list(runs.values()), devices.free_memory_of_gpus(), code)
+    shipped = {place: str(file) for place, file in modules.items()}
+    shipped |= shipping.own_code(Path(sys.argv[0]).resolve()) if request.on_cluster else {}
+    found = Answer(list(runs.values()), devices.free_memory_of_gpus(), shipped)
     files.write_json(path, {"problems": listed, **found._asdict()})
 
 

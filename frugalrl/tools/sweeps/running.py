@@ -15,7 +15,6 @@ _NO_FAILURE = (0, 143, *(-number for number in STOP_SIGNALS))  # with a save, or
 
 
 def train(
-    script: Path,
     out: Path,
     runs: Sequence[Planned],
     env: Mapping[str, str],
@@ -24,7 +23,7 @@ def train(
     """Returns those that failed. `run_all` takes the jobs and `watch`."""
     steps = {run.name: run.steps for run in runs}
     jobs = [
-        Job(run.name, [str(script), *run.flags], out / run.name / LOG, run.ram, run.gpu_memory, env)
+        Job(run.name, [run.script, *run.flags], out / run.name / LOG, run.ram, run.gpu_memory, env)
         for run in runs
     ]
 

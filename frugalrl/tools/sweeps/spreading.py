@@ -127,7 +127,7 @@ class _RemoteJob:
         )
         try:
             self.node = self._await(self._host.where.remote(), until=self._told)
-            self._run_dir.mkdir(exist_ok=True)
+            self._run_dir.mkdir(parents=True, exist_ok=True)
             with folder.claim(self._run_dir):
                 self._send_folder()
                 news = self._follow()

@@ -1,0 +1,194 @@
+"""--export: the greedy policy as an ONNX file, from raw observations to actions."""
+
+import logging
+import os
+import warnings
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+import numpy as np
+
+from frugalrl.envs.spec import ArraySpec
+from frugalrl.envs.translating import Named, Translator, raw_obs_of
+from frugalrl.errors import UsageError
+from frugalrl.logs.terminal import say
+from frugalrl.run import agent, evaluation, policies
+from frugalrl.storage import files
+
+CHECKED_STEPS, TOLERANCE = 100, 1e-4
+ACTION, STARTS = "action", "episode_start"
+
+
+def check_wish(file: str) -> Path:
+    path = files.typed_path(file)
+    if path.suffix.lower() != ".onnx" or path.is_dir():
+        raise UsageError(f"--export {file}: name a file that ends in .onnx")
+    if not (find_spec("jax2onnx") and find_spec("onnxruntime")):
+        raise UsageError('--export needs the onnx extra: pip install -e ".[onnx]"')
+    return path
+
+
+def write(trained: evaluation.Trained, path: Path) -> None:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    greedy = Greedy(trained)
+    exported = _converted(greedy).SerializeToString()
+    gap = _check(exported, greedy, trained)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    files.write(path, exported)
+    lines = [f"Wrote {path}. In ONNX Runtime, {CHECKED_STEPS} steps differ by {gap:.1g} at most."]
+    for side, specs in {"Input": greedy.inputs, "Output": greedy.outputs}.items():
+        for name, spec in specs.items():
+            shape = ", ".join(map(str, ["batch", *spec.shape]))
+            note = ", after --frame-size and --frame-stack" * (name in greedy.translator.framed)
+            lines.append(f"  {side} {name}: {np.dtype(spec.dtype)} [{shape}]{note}")
+    say("\n".join(lines))
+
+
+class Greedy:
+    """The policy and all around it as one pure function of named arrays."""
+
+    def __init__(self, trained: evaluation.Trained) -> None:
+        self.translator = Translator(trained.envs)
+        policy = policies.with_memory(trained.policy)
+        options = {"sample": False} if agent.takes_sample(policy.act) else {}
+        self.policy = policies.PolicyWithMemory(partial(policy.act, **options), policy.init_carry)
+        self._model = trained.model
+
+        self._first, self._structure = jax.tree.flatten(policy.init_carry(1))
+        kept = [index for index, leaf in enumerate(self._first) if np.size(leaf)]
+        self._carries = {f"carry.{index}" if kept[1:] else "carry": index for index in kept}
+        carries = {
+            name: ArraySpec(self._first[index].shape[1:], self._first[index].dtype)
+            for name, index in self._carries.items()
+        }
+        self.memory = carries | ({STARTS: ArraySpec((), bool)} if carries else {})
+        self.inputs = self.translator.prepared | self.memory
+        self.outputs = {ACTION: self.translator.action}
+        self.outputs |= {f"next_{name}": spec for name, spec in carries.items()}
+        if ACTION in self.inputs:  # ONNX allows each name once
+            self.outputs = {f"output.{name}": spec for name, spec in self.outputs.items()}
+
+    def __call__(self, named: Named, key: Any) -> list[Any]:
+        """For a batch of one."""
+        carry = list(self._first)
+        for name, index in self._carries.items():
+            carry[index] = jnp.where(named[STARTS][0], carry[index], named[name])
+        obs = self.translator.convert(named)
+        actions, carry = self.policy.act(self._model, obs, key, self._structure.unflatten(carry))
+        leaves = jax.tree.leaves(carry)
+        return [self.translator.decode(actions), *(leaves[i] for i in self._carries.values())]
+
+
+def _converted(greedy: Greedy) -> Any:
+    """Traced for one observation and then mapped, as scripts ask for a batch's `len`."""
+    narrow = jax.dtypes.canonicalize_dtype
+    row = {name: jnp.zeros((1, *x.shape), narrow(x.dtype)) for name, x in greedy.inputs.items()}
+    program = _without_empty_parts(_traced(greedy, row))
+
+    def of_one(*arrays: Any) -> list[Any]:
+        named = {name: array[None] for name, array in zip(row, arrays, strict=True)}
+        outputs = jax.extend.core.jaxpr_as_fun(program)(*jax.tree.leaves(named))
+        return [output[0] for output in outputs]
+
+    shapes = [jax.ShapeDtypeStruct(("batch", *x.shape[1:]), x.dtype) for x in row.values()]
+    for library in ("jax2onnx", "onnx_ir"):
+        logging.getLogger(library).setLevel(logging.ERROR)
+    try:
+        import jax2onnx
+
+        model = jax2onnx.to_onnx(jax.vmap(of_one), shapes)
+    except Exception as error:  # it has many kinds
+        raise UsageError(f"--export: jax2onnx cannot convert this policy: {error}") from error
+    return _with_own_names_and_types(model, greedy.inputs, greedy.outputs)
+
+
+def _traced(greedy: Greedy, row: Named) -> Any:
+    with warnings.catch_warnings(), jax.numpy_rank_promotion("allow"), jax.disable_jit():
+        warnings.filterwarnings("ignore", "Explicitly requested dtype")  # 64 bits come later
+        try:
+            jax.eval_shape(greedy, row, jax.random.key(0))
+        except jax.errors.JAXTypeError as error:
+            raise UsageError(
+                "--export: the policy and each map_obs must work under jax.jit, with no NumPy "
+                f"function on the observations. {str(error).splitlines()[0]}"
+            ) from error
+        try:
+            return jax.make_jaxpr(greedy)(row, None)
+        except (TypeError, AttributeError) as error:
+            raise UsageError(
+                "--export: this policy draws random numbers, which a file cannot. Use a script "
+                "whose policy takes sample=False, and then leaves its key alone."
+            ) from error
+
+
+def _without_empty_parts(program: Any) -> Any:
+    """Such as the vector beside a lone picture. ONNX's Reshape reads a 0 as "no change"."""
+
+    def mended(equation: Any) -> Any:
+        parts = [part for part in equation.invars if equation.primitive.name == "concatenate"]
+        filled = [part for part in parts if part.aval.size]
+        return equation.replace(invars=filled) if filled else equation
+
+    equations = list(map(mended, program.jaxpr.eqns))
+    return program.replace(jaxpr=program.jaxpr.replace(eqns=equations))
+
+
+def _with_own_names_and_types(
+    model: Any, inputs: dict[str, ArraySpec], outputs: dict[str, ArraySpec]
+) -> Any:
+    """JAX computes in 32 bits, and environments often use 64."""
+    from onnx import helper
+
+    def described(name: str, spec: ArraySpec) -> Any:
+        kind = helper.np_dtype_to_tensor_dtype(np.dtype(spec.dtype))
+        return helper.make_tensor_value_info(name, kind, ["batch", *spec.shape])
+
+    def cast(source: Any, target: Any) -> Any:
+        kind = target.type.tensor_type.elem_type
+        return helper.make_node("Cast", [source.name], [target.name], to=kind)
+
+    graph = model.graph
+    ins, outs = ([described(*pair) for pair in side.items()] for side in (inputs, outputs))
+    before = [cast(outer, inner) for outer, inner in zip(ins, graph.input, strict=True)]
+    after = [cast(inner, outer) for inner, outer in zip(graph.output, outs, strict=True)]
+    nodes = [*before, *graph.node, *after]
+    graph.CopyFrom(helper.make_graph(nodes, "policy", ins, outs, graph.initializer))
+    return model
+
+
+def _check(exported: bytes, greedy: Greedy, trained: evaluation.Trained) -> float:
+    """The largest gap to the script's own actions, step by step and as one batch."""
+    import onnxruntime
+
+    onnxruntime.set_default_logger_severity(3)  # errors
+    try:
+        session = onnxruntime.InferenceSession(exported, providers=["CPUExecutionProvider"])
+    except Exception as error:  # its errors have no common base
+        raise UsageError(f"--export: ONNX Runtime cannot run this policy: {error}") from error
+    rng, rows, wanted, found = np.random.default_rng(0), [], [], []
+    memory = {name: spec.zeros(1) for name, spec in greedy.memory.items()}
+    with trained.envs.remake(1, 0) as envs:
+        act = greedy.policy.playing(envs)
+        for _ in range(CHECKED_STEPS):
+            named = greedy.translator.prepare(raw_obs_of(envs), envs.new_games)
+            named |= memory | ({STARTS: envs.starts} if memory else {})
+            rows.append({name: np.array(named[name], x.dtype) for name, x in greedy.inputs.items()})
+            action, *carries = session.run(None, rows[-1])
+            memory = dict(zip(memory, carries, strict=False))
+            found.append(action)
+            wanted.append(greedy.translator.decode(np.array(act(trained.model, envs.obs, None))))
+            envs.step(envs.random_actions(rng))
+    batch = {name: np.concatenate([row[name] for row in rows]) for name in greedy.inputs}
+    both = np.array([np.concatenate(found), session.run(None, batch)[0]], float)
+    gaps = np.abs(both - np.concatenate(wanted))
+    if not (gaps <= TOLERANCE * np.maximum(1, np.abs(both))).all():
+        raise UsageError(
+            f"--export: in ONNX Runtime the actions differ from the script's by up to "
+            f"{gaps.max():.2g}, so no file was written"
+        )
+    return float(gaps.max())

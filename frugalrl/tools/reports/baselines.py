@@ -1,0 +1,107 @@
+"""Reads the TensorBoard folders of CleanRL and Stable-Baselines3."""
+
+import ast
+import re
+import struct
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from tensorboardX.proto.event_pb2 import Event
+
+from frugalrl.storage import folder
+
+CLEANRL_TAG = "charts/episodic_return"  # for each episode
+SB3_TAG = "rollout/ep_rew_mean"  # a mean of the last 100 already
+_SETTINGS_TAG = "hyperparameters/text_summary"
+_BOOKKEEPING = re.compile("exp_name|track|cuda|torch_.*|wandb_.*|hf_.*|capture_video|.*_model")
+_ENV_ID = re.compile(r"[A-Za-z][A-Za-z0-9]*-v\d+")
+
+
+class Baseline(NamedTuple):
+    name: str
+    settings: dict[str, Any]  # with env_id and seed
+    returns: np.ndarray  # [points, 3]: step, wall time and return
+    is_smoothed: bool
+
+
+def read(path: Path, env_ids: Collection[str]) -> Baseline | None:
+    """None if it has no returns. `env_ids` are those of the report's other runs."""
+    points: dict[str, list[tuple[float, ...]]] = {CLEANRL_TAG: [], SB3_TAG: []}
+    settings: dict[str, Any] = {}
+    seconds = 0.0  # of the earlier files
+    for file in sorted(path.glob(f"{folder.EVENTS}*")):
+        began = latest = 0.0
+        for event in _events(file):
+            began, latest = began or event.wall_time, event.wall_time
+            for value in event.summary.value:
+                if value.tag in points:
+                    number = next(iter(value.tensor.float_val), value.simple_value)
+                    points[value.tag].append((event.step, seconds + latest - began, number))
+                elif value.tag == _SETTINGS_TAG:
+                    settings = _settings(value.tensor.string_val[0].decode())
+        seconds += latest - began
+
+    if points[SB3_TAG]:
+        name, _, number = path.resolve().name.rpartition("_")
+        name, seed = (
+            (name, int(number)) if name and number.isdecimal() else (path.resolve().name, 1)
+        )
+        env_id = _env_id_in(path, env_ids)
+        name = f"SB3 {name.replace(env_id, '').strip('_- ')}".strip()
+        return Baseline(name, {"env_id": env_id, "seed": seed}, _table(points[SB3_TAG]), True)
+    if not points[CLEANRL_TAG]:
+        return None
+    match path.resolve().name.split("__"):
+        case [env_id, name, seed, _] if seed.isdecimal():
+            settings = {"env_id": env_id, "exp_name": name, "seed": int(seed)} | settings
+    name = f"CleanRL {settings.get('exp_name', path.resolve().name)}"
+    settings = {key: value for key, value in settings.items() if not _BOOKKEEPING.fullmatch(key)}
+    settings["env_id"] = str(settings.get("env_id") or _env_id_in(path, env_ids))
+    return Baseline(name, {"seed": 1} | settings, _table(points[CLEANRL_TAG]), False)
+
+
+def _events(file: Path) -> Iterator[Any]:
+    """Each record is its length, a checksum, the event and a checksum. The last may be cut off."""
+    content, start = file.read_bytes(), 0
+    while start + 12 <= len(content):
+        end = start + 12 + struct.unpack_from("<Q", content, start)[0]
+        if end > len(content):
+            return
+        try:
+            yield Event.FromString(content[start + 12 : end])
+        except DecodeError as error:
+            raise ValueError(f"{file.name} is damaged") from error
+        start = end + 4
+
+
+def _settings(markdown: str) -> dict[str, Any]:
+    settings = dict(re.findall(r"^\|(\w+)\|(.*)\|$", markdown, re.M)[1:])  # under the heading
+    for name, text in settings.items():
+        with suppress(ValueError, SyntaxError):
+            if isinstance(value := ast.literal_eval(text), int | float | None):
+                settings[name] = value
+    return settings
+
+
+def _env_id_in(path: Path, env_ids: Collection[str]) -> str:
+    """Stable-Baselines3 does not record it, so it has to come from the names of the folders."""
+    for part in reversed(path.resolve().parts[-4:]):
+        known = [e for e in env_ids if re.search(rf"(?<![^\W_]){re.escape(_bare(e))}(?!\d)", part)]
+        if known or (known := _ENV_ID.findall(part)):
+            return max(known, key=len)
+    if len(env_ids) == 1:
+        return next(iter(env_ids))
+    raise ValueError("its task is unknown. Put it in a folder that is named after the --env-id")
+
+
+def _bare(env_id: str) -> str:
+    return re.split("[/:]", env_id)[-1]
+
+
+def _table(points: list[tuple[float, ...]]) -> np.ndarray:
+    table = np.array(sorted(points, key=lambda point: point[0]))
+    return table[np.isfinite(table[:, 2])]

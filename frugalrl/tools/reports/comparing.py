@@ -1,0 +1,101 @@
+"""Follows each method through the tasks, and puts its scores on one scale."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from frugalrl.tools.reports import aggregates, references
+from frugalrl.tools.reports.aggregates import Estimate
+from frugalrl.tools.reports.grouping import Task
+from frugalrl.tools.reports.ranking import Ranking, Standing
+from frugalrl.tools.reports.reading import Record
+from frugalrl.tools.reports.references import Scale
+
+MEASURES = {
+    "IQM": aggregates.interquartile_mean,
+    "Median": aggregates.median,
+    "Mean": aggregates.mean,
+    "Optimality gap": aggregates.optimality_gap,
+}
+
+
+class Method(NamedTuple):
+    label: str
+    runs: list[list[Record]]  # of each task
+    scores: list[np.ndarray]  # of each task, normalised
+    estimates: dict[str, Estimate]  # under the names of MEASURES
+
+
+class Comparison(NamedTuple):
+    tasks: list[Task]
+    scales: list[Scale]
+    methods: list[Method]
+    best: Method  # by its IQM
+    chances: dict[str, Estimate]  # that the best improves on each of the others
+
+    @property
+    def fewest_seeds(self) -> int:
+        return min(len(task) for method in self.methods for task in method.scores)
+
+
+def compare(
+    ranked: Sequence[tuple[Task, Ranking]], given: Mapping[str, Scale]
+) -> tuple[Comparison | None, list[str]]:
+    """None unless a method has scores on two tasks. The notes say what it leaves out."""
+    found: dict[str, dict[int, Standing]] = defaultdict(dict)  # by method, and then by task
+    for index, (task, ranking) in enumerate(ranked):
+        standings = {standing.setting.method: standing for standing in ranking.standings}
+        for setting in task.settings:  # in the order of the task's colours
+            if standings[setting.method].scores:
+                found[setting.method][index] = standings[setting.method]
+
+    def having(indices: Sequence[int]) -> list[str]:
+        return [label for label, own in found.items() if own.keys() >= set(indices)]
+
+    if not (candidates := [list(own) for own in found.values() if len(own) > 1]):
+        unused = "--reference-scores is not used, as no setting has scores on two tasks."
+        return None, [unused] * bool(given)
+    chosen = max(candidates, key=lambda indices: len(having(indices)) * len(indices))
+    tasks, labels = [ranked[index][0] for index in chosen], having(chosen)
+    scales = [_scale(*ranked[index], given) for index in chosen]
+    methods = [_method(label, [found[label][i] for i in chosen], scales) for label in labels]
+    best = max(methods, key=lambda method: float(method.estimates["IQM"].value))
+    chances = {
+        other.label: aggregates.estimate(
+            aggregates.probability_of_improvement, best.scores + other.scores, resamples=2_000
+        )
+        for other in methods
+        if other is not best
+    }
+
+    notes = []
+    left_out = [task.name for index, (task, _) in enumerate(ranked) if index not in chosen]
+    if left_out := left_out + [label for label in found if label not in labels]:
+        notes.append(
+            f"The aggregates need each setting on each task, and leave out: {'; '.join(left_out)}"
+        )
+    unscaled = [t.env_id for t, s in zip(tasks, scales, strict=True) if s.source == references.SEEN]
+    if (unscaled and len(unscaled) < len(tasks)) or (given and unscaled):
+        notes.append(f"There are no reference scores for {', '.join(unscaled)}.")
+    for method in methods:
+        if len({runs[0].code[""] for runs in method.runs}) > 1:
+            notes.append(f"The script of {method.label} is not the same on all tasks.")
+    return Comparison(tasks, scales, methods, best, chances), notes
+
+
+def _scale(task: Task, ranking: Ranking, given: Mapping[str, Scale]) -> Scale:
+    if known := references.find(task.env_id, given):
+        return known
+    scores = [score for standing in ranking.standings for score in standing.scores]
+    curves = [run.curve[:, 2] for setting in task.settings for run in setting.runs]
+    low, high = float(np.concatenate([scores, *curves]).min()), max(scores)
+    return Scale(low, high if high > low else low + 1, references.SEEN)
+
+
+def _method(label: str, standings: list[Standing], scales: list[Scale]) -> Method:
+    pairs = zip(standings, scales, strict=True)
+    scores = [scale.apply(np.array(standing.scores)) for standing, scale in pairs]
+    estimates = {name: aggregates.estimate(measure, scores) for name, measure in MEASURES.items()}
+    return Method(label, [standing.setting.runs for standing in standings], scores, estimates)

@@ -1,0 +1,85 @@
+"""The steps of a report, and the files that it writes."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from frugalrl.errors import warn
+from frugalrl.logs.terminal import say
+from frugalrl.storage import files
+from frugalrl.tools.reports import (
+    comparing,
+    figures,
+    figures_over_tasks,
+    formats,
+    grouping,
+    page,
+    playing,
+    ranking,
+    reading,
+    tables,
+)
+from frugalrl.tools.reports.drawing import Picture
+from frugalrl.tools.reports.references import Scale
+
+
+def write(
+    folders: Sequence[Path],
+    out: Path,
+    episodes: int,
+    at_once: int | None,
+    labels: Mapping[str, str],
+    scales: Mapping[str, Scale],
+) -> bool:
+    runs, problems, notes = reading.read_all(folders)
+    tasks, repeats = grouping.by_task(runs)
+    tasks = grouping.renamed(tasks, labels)
+    files.make_folder(out, "--out")
+    runs = [run for task in tasks for setting in task.settings for run in setting.runs]
+    if episodes:
+        problems += playing.play_best_models(runs, episodes, at_once)
+
+    sections: list[page.Section] = []
+    for number, task in enumerate(tasks, 1):
+        sections.append(page.Section(task, ranking.rank(task), figures.draw_all(task)))
+        prefix = f"{number}-{files.safe_name(task.env_id)}-" if tasks[1:] else ""
+        _save_pictures(out, prefix, sections[-1].pictures)
+    ranked = [(section.task, section.ranking) for section in sections]
+    _save_table(out / "results", tables.as_records(ranked), tables.for_paper(ranked))
+
+    comparison, remarks = comparing.compare(ranked, scales)
+    overview = None
+    for outdated in out.glob("aggregate*"):
+        if outdated.stem in ("aggregate", *figures_over_tasks.NAMES):
+            outdated.unlink()
+    if comparison:
+        overview = page.Overview(comparison, figures_over_tasks.draw_all(comparison))
+        _save_pictures(out, "", overview.pictures)
+        table = tables.of_aggregates(comparison)
+        _save_table(out / "aggregate", tables.aggregate_records(comparison), table)
+
+    notes = problems + notes + repeats + remarks
+    files.write(out / "report.html", page.render(folders, overview, sections, notes))
+    for note in notes:
+        warn(note)
+    for task, of_task in ranked:
+        say(formats.for_terminal(tables.of_task(task, of_task)))
+    if comparison:
+        say(formats.for_terminal(tables.of_aggregates(comparison)))
+    say(f"Report: {out / 'report.html'}")
+    return not problems
+
+
+def _save_pictures(out: Path, prefix: str, pictures: Sequence[Picture]) -> None:
+    for picture in pictures:
+        files.write(out / f"{prefix}{picture.name}.png", picture.png)
+        files.write(out / f"{prefix}{picture.name}.pdf", picture.pdf)
+
+
+def _save_table(stem: Path, records: list[formats.Record], table: formats.Table) -> None:
+    texts = {
+        ".csv": formats.as_csv(records),
+        ".tex": formats.as_latex(table),
+        ".md": formats.as_markdown(table),
+    }
+    for suffix, text in texts.items():
+        files.write(stem.with_suffix(suffix), text.encode(errors="replace"))

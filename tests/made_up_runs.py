@@ -1,0 +1,39 @@
+"""Run folders with the returns that a test gives them."""
+
+import csv
+import json
+import shlex
+from pathlib import Path
+
+import report
+from frugalrl.tools.reports import grouping, reading
+
+
+def write_run(path, returns=(1, 2), finished=True, script="a.py", source="", more=(), **settings):
+    """Episodes of 10 steps and 1 second."""
+    settings = {"env_id": "Task-v0", "seed": 1, "exp_name": None, "preset": None} | settings
+    learning = [name for name in settings if name not in ("exp_name", "preset")]
+    described = dict(format_version=1, script=script, settings=settings, learning_flags=learning)
+    rows = [
+        {"global_step": 10 * n, "wall_time": n, "charts/episodic_return": float(score)}
+        for n, score in enumerate(returns, 1)
+    ]
+    (path := Path(path)).mkdir(parents=True)
+    (path / "config.json").write_text(json.dumps(described))
+    (path / script).write_text(source)
+    (path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in [*rows, *more]))
+    if finished:
+        seconds = {"updates": len(rows)}
+        summary = dict(finished=True, global_step=10 * len(rows), steps_per_second=10)
+        (path / "summary.json").write_text(json.dumps(summary | {"seconds": seconds}))
+    return path
+
+
+def tasks_in(folder="runs"):
+    return grouping.by_task(reading.read_all([Path(folder)])[0])[0]
+
+
+def run_report(line, expect=0):
+    assert report.report(shlex.split(line)) == expect
+    with Path("report/results.csv").open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))

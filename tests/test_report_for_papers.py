@@ -1,0 +1,161 @@
+"""Aggregates over tasks, reference scores, tables for a paper, and other libraries' runs."""
+
+import csv
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import ROOT
+from made_up_runs import run_report, tasks_in, write_run
+from tensorboardX import SummaryWriter
+
+from frugalrl import UsageError
+from frugalrl.tools.reports import aggregates, formats, references
+
+SCORES = [np.array([0.0, 0.2, 0.4, 3.0]), np.array([0.5, 0.7]), np.array([1.0, 1.5])]
+
+
+def test_the_aggregates_by_hand():
+    even = [np.array([0.0, 0.2, 0.4, 3.0]), np.array([0.5, 0.7, 1.0, 1.5])]
+    assert aggregates.interquartile_mean(even) == pytest.approx((0.4 + 0.5 + 0.7 + 1) / 4)
+    # Each task has a third of the weight, so a run of the first has 1/12 and any other 1/6.
+    assert aggregates.interquartile_mean(SCORES) == pytest.approx((0.5 + 0.7 + 1) / 3)
+    assert aggregates.median(SCORES) == pytest.approx(0.9)
+    assert aggregates.mean(SCORES) == pytest.approx((0.9 + 0.6 + 1.25) / 3)
+    assert aggregates.optimality_gap(SCORES) == pytest.approx((0.6 + 0.4 + 0) / 3)
+    shares = aggregates.profile(SCORES, np.array([-1, 0.5, 1.5]))
+    assert shares == pytest.approx([1, (1 / 4 + 1 / 2 + 1) / 3, 1 / 12])
+    rival = [np.array([0.2, 0.3]), np.array([9.0]), np.array([0.0])]
+    chance = aggregates.probability_of_improvement(SCORES + rival)
+    assert chance == pytest.approx((4.5 / 8 + 0 + 1) / 3)
+
+
+def test_the_bootstrap_draws_each_tasks_seeds_apart():
+    steady = [np.full(3, 0.0), np.full(3, 1.0)]
+    assert aggregates.estimate(aggregates.mean, steady) == (0.5, 0.5, 0.5)
+    # The first task's mean is 0, 1/2 or 1, each end with a chance of 1/4.
+    assert aggregates.estimate(aggregates.mean, [np.arange(2.0), steady[1]]) == (0.75, 0.5, 1)
+    assert np.isnan(aggregates.estimate(aggregates.mean, [np.ones(1), np.arange(3.0)]).low)
+
+
+def write_comparison():
+    """The better script scores 1 and 2 in units of the references, and the other 0 and 0.5."""
+    for env, (low, high) in {"PongNoFrameskip-v4": (-20.7, 14.6), "Maze-v0": (-100, 100)}.items():
+        for script, shares in {"mine.py": (1, 2), "base.py": (0, 0.5)}.items():
+            for seed, share in enumerate(shares):
+                returns = [low + share * (high - low)] * 3
+                write_run(
+                    f"runs/{env}{script}{seed}", returns, script=script, env_id=env, seed=seed
+                )
+    Path("scores.csv").write_text("env_id,low,high\nMaze-v0,-100,100\n")
+
+
+def test_a_report_over_tasks_has_aggregates_under_the_users_names():
+    write_comparison()
+    run_report("runs --reference-scores scores.csv --label mine 'Ours (50%)' --label Maze-v0 Maze")
+    rows = list(csv.DictReader(Path("report/aggregate.csv").read_text().splitlines()))
+    found = {
+        row["setting_label"]: (float(row["iqm"]), float(row["optimality_gap"])) for row in rows
+    }
+    assert found == {"Ours (50%)": pytest.approx((1.5, 0)), "base.py": pytest.approx((0.25, 0.75))}
+    for name in ("scores", "profiles", "improvement", "curve"):
+        assert Path(f"report/aggregate-{name}.pdf").read_bytes().startswith(b"%PDF")
+    pictures = {path.stem for path in Path("report").glob("*.png")}
+    assert pictures == {path.stem for path in Path("report").glob("*.pdf")}
+    assert r"Maze & Ours (50\%) & 200.0" in Path("report/results.tex").read_text()
+    assert "| Ours (50%) | 1.50 (1.00 to 2.00) |" in Path("report/aggregate.md").read_text()
+    with pytest.raises(UsageError, match=r"--label mien: .* It has: base\.py; mine\.py"):
+        run_report("runs --label mien Ours")
+
+
+def test_what_lacks_a_task_or_a_reference_is_named(capsys):
+    write_comparison()
+    write_run("runs/lone", script="third.py", env_id="Maze-v0")
+    run_report("runs")
+    warnings = capsys.readouterr().err
+    assert "leave out: third.py" in warnings
+    assert "no reference scores for Maze-v0" in warnings
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "env_id,low,high\nMaze-v0,-1.5,2000",
+        "\ufeffTask;Min;Max;Note\r\n maze-v0 ;-1,5;2000;\r\n;;;\r\n",
+        'Reference scores\n\nexpert, random, env\n"2,000.0", \N{MINUS SIGN}1.5, Maze-v0\n',
+        "env_id\tlow\thigh\nMaze-v0\t-1.5\t2e3\n",
+    ],
+)
+def test_reference_scores_as_people_save_them(text):
+    Path("a.csv").write_bytes(text.encode())
+    assert references.find("Maze-v0", references.read(Path("a.csv")))[:2] == (-1.5, 2000)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("Maze-v0,0,1", "needs a row with the headings"),
+        ("env_id,low\nMaze-v0,0", "needs one column high"),
+        ('env_id,low,high\nMaze-v0,0,"2,000"', "line 2: is the comma"),
+        ("env_id,low,high\nMaze-v0,0,2,000", "line 2 has more cells"),
+        ("env_id,low,high\nMaze-v0,nan,1", "line 2 has 'nan'"),
+        ("env_id,low,high\nMaze-v0,1,1", "not below high"),
+        ("env_id,low,high\nMaze-v0,0,1\nMaze-v0,0,2", "line 3 has Maze-v0 again"),
+        ("env_id,low,high\nMazé,0,1", "save it as CSV in UTF-8"),
+    ],
+)
+def test_bad_reference_scores_are_refused_with_their_cause(text, message):
+    Path("a.csv").write_bytes(text.encode("latin-1"))
+    with pytest.raises(UsageError, match=message):
+        references.read(Path("a.csv"))
+
+
+@pytest.mark.parametrize("env_id", ["ALE/Pong-v5", "Pong-v5", "PongNoFrameskip-v4", "Pong-v0"])
+def test_atari_scores_are_human_normalised(env_id):
+    assert references.find(env_id, {}).apply(np.array([-20.7, 14.6])).tolist() == [0, 1]
+
+
+NAMES = ["a_b 5% \\input{x}", "[x] & $y^2$ #1 ~ é | <b> -- *", "two\nlines"]
+TABLE = formats.Table("50% of_\nit", ["my_flag", "Score"], [[name, "-1"] for name in NAMES])
+
+
+def test_names_stay_text_in_latex_and_markdown():
+    latex, markdown = formats.as_latex(TABLE), formats.as_markdown(TABLE)
+    assert r"a\_b 5\% {\textbackslash}input\{x\} & $-$1 \\" in latex
+    assert r"{[}x] \& \$y" in latex
+    assert r"| a\_b 5% \\input{x} | -1 |" in markdown
+    assert r"\| \<b\> -- \* | -1 |" in markdown
+    assert "| two lines |" in markdown
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX")
+def test_the_latex_table_compiles():
+    Path("table.tex").write_text(formats.as_latex(TABLE), "utf-8")
+    Path("a.tex").write_text(r"\documentclass{article}\begin{document}\input{table}\end{document}")
+    subprocess.run(["pdflatex", "-halt-on-error", "-interaction=batchmode", "a.tex"], check=True)
+    assert Path("a.pdf").stat().st_size
+
+
+def test_runs_of_stable_baselines3_and_cleanrl_stand_beside_ours():
+    write_run("runs/ours", [30, 50], env_id="CartPole-v1")
+    shutil.copytree(ROOT / "tests/fixtures/stable_baselines3", "runs/sb3")
+    for seed in (1, 2):
+        with SummaryWriter(f"runs/CartPole-v1__ppo__{seed}__1700000000") as writer:
+            table = f"|param|value|\n|-|-|\n|exp_name|ppo|\n|seed|{seed}|\n|env_id|CartPole-v1|"
+            writer.add_text("hyperparameters", table)
+            for step in (100, 200):
+                writer.add_scalar("charts/episodic_return", step * seed, step)
+    (task,) = tasks_in()
+    curves = {s.label: [run.curve[:, [0, 2]].tolist() for run in s.runs] for s in task.settings}
+    assert curves["CleanRL ppo"] == [[[100, 100], [200, 150]], [[100, 200], [200, 300]]]
+    assert np.round(curves["SB3 PPO"], 1).tolist() == [SB3_PRINTED]
+    rows = run_report("runs")
+    assert [row["setting_label"] for row in rows] == ["CleanRL ppo", "a.py", "SB3 PPO"]
+    assert "SB3 PPO" in Path("report/report.html").read_text()
+
+
+# What Stable-Baselines3 2.9.2 printed as it wrote the fixture, with this program:
+# PPO("MlpPolicy", "CartPole-v1", n_steps=128, seed=1, verbose=1, tensorboard_log=".").learn(384)
+SB3_PRINTED = [[128, 22], [256, 27.8], [384, 26.1]]
