@@ -85,6 +85,7 @@ def test_what_lacks_a_task_or_a_reference_is_named(capsys):
         "env_id,low,high\nMaze-v0,-1.5,2000",
         "\ufeffTask;Min;Max;Note\r\n maze-v0 ;-1,5;2000;\r\n;;;\r\n",
         'Reference scores\n\nexpert, random, env\n"2,000.0", \N{MINUS SIGN}1.5, Maze-v0\n',
+        "env_id;low;high\nMaze-v0;-1,5;2.000,0\nMaze-v0;-1,5;2\N{NO-BREAK SPACE}000",
         "env_id\tlow\thigh\nMaze-v0\t-1.5\t2e3\n",
     ],
 )
@@ -98,7 +99,8 @@ def test_reference_scores_as_people_save_them(text):
     [
         ("Maze-v0,0,1", "needs a row with the headings"),
         ("env_id,low\nMaze-v0,0", "needs one column high"),
-        ('env_id,low,high\nMaze-v0,0,"2,000"', "line 2: is the comma"),
+        ('env_id,low,high\nMaze-v0,0,"2,000"', "line 2: is 2,000 in the thousands"),
+        ("env_id;low;high\nMaze-v0;0;2.000", "line 2: is 2.000 in the thousands"),
         ("env_id,low,high\nMaze-v0,0,2,000", "line 2 has more cells"),
         ("env_id,low,high\nMaze-v0,nan,1", "line 2 has 'nan'"),
         ("env_id,low,high\nMaze-v0,1,1", "not below high"),

@@ -56,8 +56,8 @@ def read(path: Path, env_ids: Collection[str]) -> Baseline | None:
     if not points[CLEANRL_TAG]:
         return None
     match path.resolve().name.split("__"):
-        case [env_id, name, seed, _] if seed.isdecimal():
-            settings = {"env_id": env_id, "exp_name": name, "seed": int(seed)} | settings
+        case [env_id, name, number, _] if number.isdecimal():
+            settings = {"env_id": env_id, "exp_name": name, "seed": int(number)} | settings
     name = f"CleanRL {settings.get('exp_name', path.resolve().name)}"
     settings = {key: value for key, value in settings.items() if not _BOOKKEEPING.fullmatch(key)}
     settings["env_id"] = str(settings.get("env_id") or _env_id_in(path, env_ids))

@@ -4,6 +4,7 @@ import csv
 import io
 import math
 import re
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -54,7 +55,7 @@ def read(path: Path) -> dict[str, Scale]:
 
 
 def _scales(text: str, source: str) -> dict[str, Scale]:
-    headings, rows = _table(text)
+    headings, rows, delimiter = _table(text)
     columns = [_column(name, headings) for name in _HEADINGS]
     scales: dict[str, Scale] = {}
     for line, cells in rows:
@@ -65,7 +66,7 @@ def _scales(text: str, source: str) -> dict[str, Scale]:
         name, low, high = (cells[column] if column < len(cells) else "" for column in columns)
         if not _key(name):
             raise ValueError(f"line {line} has no env_id")
-        scale = Scale(_number(low, line), _number(high, line), source)
+        scale = Scale(_number(low, line, delimiter), _number(high, line, delimiter), source)
         if scale.low >= scale.high:
             raise ValueError(f"line {line}: low is {low}, which is not below high, {high}")
         if scales.setdefault(_key(name), scale) != scale:
@@ -75,8 +76,8 @@ def _scales(text: str, source: str) -> dict[str, Scale]:
     return scales
 
 
-def _table(text: str) -> tuple[list[str], list[tuple[int, list[str]]]]:
-    """The headings, which may follow a title, and each later row with its line."""
+def _table(text: str) -> tuple[list[str], list[tuple[int, list[str]]], str]:
+    """The headings, which may follow a title, each later row with its line, and the delimiter."""
     for delimiter in ",;\t":
         lines = io.StringIO(text, newline="")
         reader, rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), []
@@ -88,7 +89,7 @@ def _table(text: str) -> tuple[list[str], list[tuple[int, list[str]]]]:
                 rows.append((reader.line_num, cells))
         for index, (_, cells) in enumerate(rows):
             if cells[1:] and any(_key(cell) in _HEADINGS["env_id"] for cell in cells):
-                return cells, rows[index + 1 :]
+                return cells, rows[index + 1 :], delimiter
     raise ValueError("it needs a row with the headings env_id,low,high")
 
 
@@ -101,12 +102,15 @@ def _column(name: str, headings: list[str]) -> int:
     return found[0]
 
 
-def _number(cell: str, line: int) -> float:
-    text = cell.replace("\N{MINUS SIGN}", "-")
-    if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", text):
-        raise ValueError(f"line {line}: is the comma in {cell} a decimal point? Write it without")
-    if re.fullmatch(r"-?\d{1,3}(,\d{3})+\.\d*", text):
-        text = text.replace(",", "")
+def _number(cell: str, line: int, delimiter: str) -> float:
+    text = re.sub(r"(?<=\d)\s(?=\d{3})", "", cell.replace("\N{MINUS SIGN}", "-"))
+    unsure = ",." if delimiter == ";" else ","  # semicolons come with points between thousands
+    if re.fullmatch(rf"-?[1-9]\d{{0,2}}[{unsure}]\d{{3}}", text):
+        raise ValueError(
+            f"line {line}: is {cell} in the thousands? If so, write digits only; if not, add a 0"
+        )
+    if grouped := re.fullmatch(r"-?\d{1,3}(?:([,.])\d{3})+(?!\1)[,.]\d*", text):
+        text = text.replace(grouped[1], "")
     try:
         if math.isfinite(number := float(text.replace(",", "."))):
             return number
@@ -116,4 +120,4 @@ def _number(cell: str, line: int) -> float:
 
 
 def _key(name: str) -> str:
-    return re.sub(r"[\W_]", "", name).casefold()
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFC", name)).casefold()
