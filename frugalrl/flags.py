@@ -53,6 +53,8 @@ class RunArgs:
     """name of the experiment; by default the script's name"""
     run_dir: str | None = None
     """the run's folder, to start or to continue; by default one under runs/"""
+    device: Literal["auto", "cpu", "gpu"] = "auto"
+    """where to learn; by default on a GPU if JAX finds one. --cuda is gpu, and --no-cuda is cpu"""
     checkpoint_seconds: NonNegative | None = None
     """time between checkpoints; by default 120, or more where saves would cost over 0.5%"""
     keep_checkpoints: Count = 5
@@ -179,7 +181,7 @@ NoteT = TypeVar("NoteT")
 _LEARNING = {"env_id", "total_timesteps", "seed", "max_episode_steps", "init_from"}
 # These say what one command does, and where. A continued run keeps all its other flags.
 PER_COMMAND = {"run_dir", "resume_from", "dry_run", "evaluate", "max_seconds", "profile"}
-PER_COMMAND |= {"num_actors", "ray_address", "export"}
+PER_COMMAND |= {"num_actors", "ray_address", "export", "device"}
 
 
 def flag(name: str) -> str:
@@ -191,7 +193,7 @@ def redefined(args_type: type[RunArgs]) -> set[str]:
     if issubclass(args_type, AlgorithmArgs):
         return set()
     own, ours = args_type.__dataclass_fields__, RunArgs.__dataclass_fields__
-    return {name for name in ("export", "init_from") if own[name] is not ours[name]}
+    return {name for name in ("device", "export", "init_from") if own[name] is not ours[name]}
 
 
 def value_of(args: RunArgs, name: str) -> Any:

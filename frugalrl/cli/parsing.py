@@ -9,7 +9,13 @@ from typing import Any, get_type_hints
 import tyro
 
 from frugalrl.errors import UsageError
-from frugalrl.flags import AlgorithmArgs, ArgsT, flag, whole_number
+from frugalrl.flags import AlgorithmArgs, ArgsT, flag, redefined, whole_number
+
+_CLEANRL_NAMES = {
+    "--cuda": "--device=gpu",
+    "--no-cuda": "--device=cpu",
+    "--no_cuda": "--device=cpu",
+}
 
 
 def peek(argv: Sequence[str], name: str) -> str | None:
@@ -47,6 +53,8 @@ def parse(args_type: type[ArgsT], defaults: Mapping[str, Any], argv: Sequence[st
     switches = {flag(name) for name, hint in hints.items() if hint is bool}
     lists = {flag(name) for name, hint in hints.items() if _is_list_of_numbers(hint)}
     argv = _unfold_lists(_fold_switches(argv, switches), lists)
+    if "cuda" not in hints and "device" not in redefined(args_type):
+        argv = [_CLEANRL_NAMES.get(word, word) for word in _fold_switches(argv, {"--cuda"})]
     for name in ("env_kwargs", "env_wrappers", "log_info"):
         argv = _gather(argv, flag(name))
     args: Any = tyro.cli(args_type, args=argv, default=default, registry=registry)

@@ -1,9 +1,52 @@
-"""The memory of the accelerators that JAX has found."""
+"""Which device JAX computes on, and the memory of the accelerators that it has found."""
 
 import os
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import jax
+
+from frugalrl.errors import UsageError, warn
+
+DEVICE_FILES = Path("/dev")
+
+
+def choose(wish: str) -> None:
+    """Call it before anything computes."""
+    if wish == "cpu":
+        jax.config.update("jax_platforms", "cpu")
+        if jax.default_backend() != "cpu":
+            raise UsageError(
+                "--device cpu comes too late, as the script makes a JAX array when it is imported. "
+                "Set JAX_PLATFORMS=cpu instead."
+            )
+    elif wish == "gpu" and jax.default_backend() != "gpu":
+        raise UsageError(f"--device gpu: {_hidden_by() or _why_no_gpu()}")
+    elif jax.default_backend() == "cpu" and _has_card() and not _hidden_by():
+        warn(f"this run is on the CPU, though there is an NVIDIA card: {_why_no_gpu()}")
+
+
+def _has_card() -> bool:
+    return any(DEVICE_FILES.glob("nvidia[0-9]*"))
+
+
+def _hidden_by() -> str | None:
+    platforms, visible = jax.config.values["jax_platforms"], os.environ.get("CUDA_VISIBLE_DEVICES")
+    if platforms and not platforms.startswith(("cuda", "gpu", "rocm")):
+        return f"JAX_PLATFORMS is {platforms}"
+    return f"CUDA_VISIBLE_DEVICES={visible} hides every card" if visible in ("", "-1") else None
+
+
+def _why_no_gpu() -> str:
+    if not _has_card():
+        return "this machine shows no NVIDIA card. A container needs --gpus, and a job --gres=gpu"
+    if not find_spec("jax_plugins"):
+        return 'JAX is installed without CUDA. Run pip install -e ".[cuda]"'
+    try:
+        return f"JAX prefers {jax.default_backend()} to {jax.devices('cuda')[0]}"
+    except RuntimeError as error:
+        return f"JAX could not start it. {error}"
 
 
 def free_device_memory(device: Any = None) -> int | None:

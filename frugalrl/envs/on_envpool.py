@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from frugalrl.compute import machine
 from frugalrl.envs import atari, families, goals, infos, one_core, parts
 from frugalrl.envs.actions import wants_mask
 from frugalrl.envs.base import Envs, GoalReward, numbered_seeds
@@ -52,7 +53,9 @@ class EnvpoolEnvs(Envs):
         seeds: list[int],
     ) -> None:
         self._task, self._seeds = task, seeds
-        self._options = _options(family, atari_protocol, request)
+        # By itself envpool counts all the machine's cores, whatever this process may use.
+        threads = {"num_threads": min(len(seeds), machine.core_count())}
+        self._options = threads | _options(family, atari_protocol, request)
         if family != "atari" or request.kwargs:  # on Atari a check would load the game once more
             _check(task, family, self._options, request)
         # Atari steps are long, and overlap with updates. Doom's run in processes of its own.
@@ -102,7 +105,7 @@ class EnvpoolEnvs(Envs):
             time_limit=time_limit,
             protocol=protocol,
             is_atari=is_atari,
-            comes_stacked=is_atari and self._options.get("gray_scale", True),
+            comes_stacked=is_atari and bool(self._options.get("gray_scale", True)),
         )
         # Classic control, and the smallest simulations.
         self.are_light = sum(batch[0].size for batch in first.arrays) <= 8

@@ -1,0 +1,97 @@
+"""What can be checked of devices and cores without a GPU."""
+
+import os
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import jax
+import jax.export
+import pytest
+from helpers import parse
+from trained import CASES, short_run
+
+import frugalrl
+from frugalrl import UsageError, flags
+from frugalrl.cli.settings import read_args
+from frugalrl.compute import devices
+from frugalrl.compute.updates import Update
+from frugalrl.run import policies
+from frugalrl.run.algorithm import build_envs, policy_of
+
+
+@pytest.mark.parametrize(
+    ("typed", "device"),
+    [("", "auto"), ("--cuda", "gpu"), ("--no-cuda", "cpu"), ("--cuda False", "cpu")],
+)
+def test_cleanrls_flags_name_the_device_and_it_is_no_part_of_a_run(typed, device):
+    assert parse(typed).device == device
+    assert flags.learning_settings(parse(typed)) == flags.learning_settings(parse())
+
+
+def test_a_script_of_the_first_release_keeps_its_own_flags_of_those_names():
+    @dataclass(frozen=True, kw_only=True)
+    class Args(frugalrl.RunArgs):
+        env_id: str = "Arm-v0"
+        total_timesteps: int = 1
+        device: str = "/dev/ttyUSB0"
+        cuda: bool = False
+
+    args = read_args(Args, {}, ["--cuda", "--device", "arm"])
+    assert (args.cuda, flags.value_of(args, "device")) == (True, None)
+    assert flags.learning_settings(args)["device"] == "arm"
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs a machine without a GPU")
+def test_a_gpu_that_does_not_work_is_explained(monkeypatch, capsys):
+    monkeypatch.setattr(devices, "DEVICE_FILES", Path())
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setitem(jax.config.values, "jax_platforms", None)
+    devices.choose("auto")
+    assert not capsys.readouterr().err
+    with pytest.raises(UsageError, match="shows no NVIDIA card"):
+        devices.choose("gpu")
+
+    Path("nvidia0").touch()
+    devices.choose("auto")
+    assert "on the CPU, though there is an NVIDIA card: JAX" in capsys.readouterr().err
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    devices.choose("auto")
+    assert not capsys.readouterr().err
+    with pytest.raises(UsageError, match="CUDA_VISIBLE_DEVICES= hides"):
+        devices.choose("gpu")
+
+
+def test_envpool_gets_a_thread_for_each_core_that_it_may_use():
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cores)])
+    try:
+        with frugalrl.make_envs("CartPole-v1", 8, 0) as envs:
+            assert envs._config["num_threads"] == 1
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
+@pytest.mark.parametrize(
+    ("case", "more"),
+    [*((case, "") for case in CASES), ("dqn", "--bfloat16"), ("a3c", "--bfloat16")],
+)
+def test_updates_and_policies_lower_for_cuda_with_no_call_to_the_host(case, more, monkeypatch):
+    (script, env, own), calls, call = CASES[case], {}, Update.__call__
+
+    def noted(update, args, *rest):
+        shapes = jax.eval_shape(lambda *given: given, *rest)
+        calls[update] = args, shapes
+        return call(update, args, *rest)
+
+    monkeypatch.setattr(Update, "__call__", noted)
+    short_run(script, f"user_envs:{env}", f"{own} {more}")
+    args, (state, *_) = calls[script.ALGORITHM.update]
+    with build_envs(script.make_envs, args, 2, 0) as envs:
+        policy, obs = policies.with_memory(policy_of(script.ALGORITHM, args)), envs.obs
+    programs = [(partial(update.jitted, args), shapes) for update, (_, shapes) in calls.items()]
+    programs.append((policy.act, (state.model, obs, jax.random.key(0), policy.init_carry(2))))
+    export = partial(jax.export.export, platforms=["cuda"])
+    modules = [export(jax.jit(function))(*given).mlir_module() for function, given in programs]
+    assert not any("callback" in module for module in modules)
+    assert ["bf16" in modules[index] for index in (0, -1)] == [bool(more)] * 2
