@@ -54,7 +54,8 @@ def games_of(envs: Any) -> list[Game]:
 
 def train(run_dir: str, steps: int) -> tuple[list[Game], list[Game]]:
     """Until a SIGTERM after this many more steps. Returns the games at the start and at the end."""
-    work, first, last, jobs = a3c.work, {}, {}, []
+    work, last, jobs = a3c.work, {}, []
+    first: dict[int, Any] = {}
 
     def watched(args: a3c.Args, envs: Any, state: Any, worker: a3c.Worker) -> Any:
         first.setdefault(envs._seeds[0], games_of(envs))

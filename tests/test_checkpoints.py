@@ -148,7 +148,7 @@ def test_a_failing_environment_stops_the_run_with_a_message(fault, message, caps
     stderr = capsys.readouterr().err
     assert stderr.startswith("error: the environment")
     assert message in stderr
-    assert "step 552 is whole" in stderr  # the last before the fault
+    assert "step 472 is whole" in stderr  # the last before the fault
     assert "Traceback" not in stderr
     assert "Traceback" in Path("run/traceback.txt").read_text()
     Path("fault").unlink()

@@ -69,7 +69,9 @@ def test_the_comparison_runs_as_printed():
     page = read("docs/comparing.md")
     commands = "".join(re.findall(r"```\n(.*?)```\n", page, re.S))
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    subprocess.run(["sh", "-ec", commands], env=os.environ | ENVIRONMENT | {"PATH": path}, check=True)
+    subprocess.run(
+        ["sh", "-ec", commands], env=os.environ | ENVIRONMENT | {"PATH": path}, check=True
+    )
     assert Path("relu_ppo.py").read_text() != Path("ppo.py").read_text()
     assert [Path(file).exists() for file in re.findall(r"`(paper/.*?)`", page)] == [True] * 4
     assert "PPO with ReLU" in Path("paper/results.tex").read_text()

@@ -19,6 +19,7 @@ class Pools:
         self._next_numbers = self._numbers.copy()  # for its next game
         self._is_held = np.zeros(count, bool)
         self._first: Any = None  # the observations and infos of `start`
+        self._groups: list[tuple[Any, np.ndarray]] = []  # each pool, with its environments
         self._regroup()
 
     @property

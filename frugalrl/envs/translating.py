@@ -105,7 +105,7 @@ class Translator:
         if masks is None:
             raise UsageError("this run was trained with masks of legal actions: pass them as masks")
         # A row may be one mask for each choice, as `space.sample` takes them.
-        rows = [np.hstack(row).ravel() if np.iterable(row) else np.ravel(row) for row in masks]
+        rows = [np.hstack(list(row)) if np.iterable(row) else np.ravel(row) for row in masks]
         if any(row.size != self._mask_size or not np.isin(row, (0, 1)).all() for row in rows):
             raise UsageError(f"masks needs {self._mask_size} zeros and ones for each observation")
         return np.array(rows, bool)

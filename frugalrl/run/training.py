@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from frugalrl import errors
 from frugalrl.compute import updates
@@ -68,7 +68,7 @@ class TrainingRun:
 
     def __init__(self, algorithm: Algorithm, life: Lifecycle, closing: ExitStack) -> None:
         self._algorithm, self._life, self._closing = algorithm, life, closing
-        self._args: Any = life.args
+        self._args = cast(Any, life.args)
         self._policy = policy_of(algorithm, life.args)
         self.spec = life.all_envs[0].describe()
 

@@ -117,7 +117,7 @@ def continue_episodes(replay: Any) -> None:
             for frames in replay._frames.values():
                 address, _ = frames.newest.pop(stream)
                 frames.newest[stream.name] = address, _reopen(frames, address)
-            stream, ended = stream.name, stream.had_ended
+            ended, stream = stream.had_ended, stream.name
         replay._streams[stream] = newest, ended
 
 

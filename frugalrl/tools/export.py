@@ -79,7 +79,8 @@ class Greedy:
         for name, index in self._carries.items():
             carry[index] = jnp.where(named[STARTS][0], carry[index], named[name])
         obs = self.translator.convert(named)
-        actions, carry = self.policy.act(self._model, obs, key, self._structure.unflatten(carry))
+        tree = jax.tree.unflatten(self._structure, carry)
+        actions, carry = self.policy.act(self._model, obs, key, tree)
         leaves = jax.tree.leaves(carry)
         return [self.translator.decode(actions), *(leaves[i] for i in self._carries.values())]
 
@@ -173,7 +174,7 @@ def _check(exported: bytes, greedy: Greedy, trained: evaluation.Trained) -> floa
     rng, rows, wanted, found = np.random.default_rng(0), [], [], []
     memory = {name: spec.zeros(1) for name, spec in greedy.memory.items()}
     with trained.envs.remake(1, 0) as envs:
-        act = greedy.policy.playing(envs)
+        act, key = greedy.policy.playing(envs), jax.random.key(0)
         for _ in range(CHECKED_STEPS):
             named = greedy.translator.prepare(raw_obs_of(envs), envs.new_games)
             named |= memory | ({STARTS: envs.starts} if memory else {})
@@ -181,7 +182,7 @@ def _check(exported: bytes, greedy: Greedy, trained: evaluation.Trained) -> floa
             action, *carries = session.run(None, rows[-1])
             memory = dict(zip(memory, carries, strict=False))
             found.append(action)
-            wanted.append(greedy.translator.decode(np.array(act(trained.model, envs.obs, None))))
+            wanted.append(greedy.translator.decode(np.array(act(trained.model, envs.obs, key))))
             envs.step(envs.random_actions(rng))
     batch = {name: np.concatenate([row[name] for row in rows]) for name in greedy.inputs}
     both = np.array([np.concatenate(found), session.run(None, batch)[0]], float)

@@ -25,7 +25,8 @@ def check(
     scripts: Sequence[Path], request: checking.Request, env: Mapping[str, str]
 ) -> checking.Answer:
     """The answers of all, with each run named by its place in the sweep's folder."""
-    out, runs, shipped = Path(request.out), [], {}
+    out, runs = Path(request.out), []
+    shipped: dict[str, str] = {}
     for script in scripts:
         home = _home(script, out, is_alone=len(scripts) == 1)
         try:
