@@ -42,6 +42,12 @@ LOOP = "saves when it is time to\n"
 END_OF_ROUND = '\n\nif __name__ == "__main__":'
 A_FIELD = 'All of it is in the checkpoints."""\n\n'
 
+# The library treats these as it does one of the others.
+ALIKE = ("ppo_continuous", "td3", "sac", "sbeed")
+each_script = pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in ALIKE)) for name in COMMANDS]
+)
+
 
 def copy_of(name, *edits):
     return edited_copy(ROOT / f"{name}.py", *edits)
@@ -78,7 +84,7 @@ def refusal(script, name, capsys):
     return capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", COMMANDS)
+@each_script
 def test_a_break_ends_the_run_well_with_the_newest_state(name, capsys):
     script = loaded(copy_of(name, at_end_of_round("if run.step == LAST:", "    break")))
     script.LAST = None
@@ -161,7 +167,7 @@ def with_actor_field(name, value, use=""):
     )
 
 
-@pytest.mark.parametrize("name", COMMANDS)
+@each_script
 def test_an_actors_none_nested_object_and_deque_come_back(name):
     script = loaded(with_actor_field(name, "Memories()", ".note(envs.obs)"))
     train(script, name).rename("straight")
@@ -172,7 +178,7 @@ def test_an_actors_none_nested_object_and_deque_come_back(name):
     assert Path("noted").read_text() == Path("noted straight").read_text()
 
 
-@pytest.mark.parametrize("name", COMMANDS)
+@each_script
 def test_what_cannot_be_saved_is_refused_at_the_start_by_name(name, capsys):
     script = with_actor_field(name, "{'guard': __import__('threading').Lock()}")
     assert ".extra['guard'] cannot be saved" in refusal(script, name, capsys)
@@ -195,7 +201,7 @@ def test_a_field_of_the_state_that_could_not_be_loaded_again_is_refused(capsys):
     assert "late was absent at the start and is (2,) now" in refusal(script, "ddpg", capsys)
 
 
-@pytest.mark.parametrize("name", COMMANDS)
+@each_script
 def test_scalars_of_any_kind_and_nan_diagnostics_are_logged(name):
     values = (
         "{'a/numpy': np.float32(0.5), 'a/int': np.int64(3), 'a/jax': jnp.ones(()), "
@@ -231,7 +237,7 @@ def test_a_value_that_is_no_number_and_a_nan_loss_are_named(capsys):
     assert "my/rnd_loss is nan" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", COMMANDS)
+@each_script
 def test_evaluations_videos_and_saved_models_use_the_scripts_environments(name, capsys):
     """Another size of observation would fit no network, had one of them gone around it."""
     pictures = "--env-id tiny_envs:Catch-v0" * (name in ("dqn_atari", "a3c_pseudocount", "ppo"))
@@ -321,7 +327,7 @@ def test_priorities_are_applied_with_no_further_collection(name):
     assert column(train(script, name, "--prioritized-replay"), "weights")[-1] < 0.95
 
 
-@pytest.mark.parametrize("name", COMMANDS)
+@each_script
 def test_a_plan_and_an_evaluation_never_enter_train(name, capsys):
     run = train(ROOT / f"{name}.py", name, "--total-timesteps 64")
     script = copy_of(name, ("def train(args: Args) -> None:\n", "def train(args):\n    1 / 0\n"))

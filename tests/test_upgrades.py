@@ -49,7 +49,7 @@ def test_a_continued_run_keeps_its_values_and_a_new_flag_takes_its_former_one(ca
 
 def test_an_evaluation_gives_a_new_flag_its_former_value(capsys):
     run_script(edited_copy(ROOT / "ddpg.py"), f"{FLAGS} --run-dir run")
-    scaled = ("to_bounds(model.actions(obs)", "to_bounds(args.scale * model.actions(obs)")
+    scaled = ("to_bounds(actions.clip(", "to_bounds(args.scale * actions.clip(")
     results = []
     for edits, flags in [([], ""), ([*UPGRADE, scaled], ""), ([*UPGRADE, scaled], "--scale 0")]:
         run_script(edited_copy(ROOT / "ddpg.py", *edits), f"--evaluate run {flags}")
