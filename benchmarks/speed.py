@@ -47,6 +47,9 @@ OFF_POLICY = "--preset cleanrl --learning-starts 200"
 CASES = {
     "dqn": Case("dqn_atari", DQN),
     "dqn-cleanrl": Case("dqn_atari", f"{DQN} --preset cleanrl", "DQN 1"),
+    "dqn-wide": Case(
+        "dqn_atari", f"{DQN} --preset laptop --num-envs 32 --batch-size 128 --train-frequency 32"
+    ),
     "a3c": Case("a3c_pseudocount", ""),
     "ppo-1": Case("ppo_continuous", PPO, "PPO 1"),
     "ppo-64": Case("ppo_continuous", f"{PPO} --num-envs 64", "PPO 64"),

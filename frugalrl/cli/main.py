@@ -9,7 +9,7 @@ from typing import Any
 
 from frugalrl.cli import settings
 from frugalrl.cli.exits import exit_statuses
-from frugalrl.compute import devices, jax_settings
+from frugalrl.compute import allocator, devices, jax_settings
 from frugalrl.flags import ArgsT, value_of
 from frugalrl.logs.terminal import say
 from frugalrl.run import evaluation
@@ -45,7 +45,10 @@ def main(
             checking.answer(os.environ[_SWEEP_REQUEST], read_args, plan)
             return
         args = settings.read_args(args_type, presets, sys.argv[1:])
-        devices.choose(value_of(args, "device") or "auto")
+        device = value_of(args, "device") or "auto"
+        if device == "cpu" or not devices.has_card():
+            allocator.keep_freed_memory()
+        devices.choose(device)
         jax_settings.keep_compilations()
         gc.freeze()  # or each full collection would search all that the imports made
         if args.evaluate is not None:

@@ -23,11 +23,11 @@ def choose(wish: str) -> None:
             )
     elif wish == "gpu" and jax.default_backend() != "gpu":
         raise UsageError(f"--device gpu: {_hidden_by() or _why_no_gpu()}")
-    elif jax.default_backend() == "cpu" and _has_card() and not _hidden_by():
+    elif jax.default_backend() == "cpu" and has_card() and not _hidden_by():
         warn(f"this run is on the CPU, though there is an NVIDIA card: {_why_no_gpu()}")
 
 
-def _has_card() -> bool:
+def has_card() -> bool:
     return any(DEVICE_FILES.glob("nvidia[0-9]*"))
 
 
@@ -39,7 +39,7 @@ def _hidden_by() -> str | None:
 
 
 def _why_no_gpu() -> str:
-    if not _has_card():
+    if not has_card():
         return "this machine shows no NVIDIA card. A container needs --gpus, and a job --gres=gpu"
     if not find_spec("jax_plugins"):
         return 'JAX is installed without CUDA. Run pip install -e ".[cuda]"'
