@@ -35,14 +35,23 @@ RANDOM_PONG = (
 )
 TIMES = {"Pong": ("dqn_atari", RANDOM_PONG), "Hopper": ("ppo_continuous", HOPPER)}
 TURN_SECONDS = 0.25
+CHOICES = ("rebuild-envs", "no-rebuild-envs")
 
 
-def cost(name: str, folder: Path) -> None:
+def compile_first(name: str, folder: Path) -> None:
+    """Or the first run would compile and the second not, and their memory would lie differently."""
+    script, flags, first, _ = COSTS[name]
+    with start_script(script, folder, f"{flags} --eval-interval 0") as process:
+        wait_for(lambda: last_step(folder) >= first, process)
+        process.kill()
+
+
+def cost(name: str, folder: Path, order: tuple[str, ...]) -> None:
     """Two runs take short turns, so that a slow spell of the machine hits both."""
     script, flags, first, last = COSTS[name]
     processes, seconds, steps = {}, {}, {}
     with ExitStack() as stack:
-        for choice in ("rebuild-envs", "no-rebuild-envs"):
+        for choice in order:
             process = start_script(script, folder / choice, f"{flags} --eval-interval 0 --{choice}")
             stack.enter_context(process)
             stack.callback(process.kill)
@@ -57,7 +66,7 @@ def cost(name: str, folder: Path) -> None:
                 time.sleep(TURN_SECONDS)
                 process.send_signal(signal.SIGSTOP)
                 seconds[choice] += time.perf_counter() - started
-    kept, bare = ((steps[x] + last_step(folder / x)) / seconds[x] for x in processes)
+    kept, bare = ((steps[x] + last_step(folder / x)) / seconds[x] for x in CHOICES)
     print(f"| {name} | {kept:,.0f} | {bare:,.0f} | {1 - kept / bare:.1%} |", flush=True)
 
 
@@ -86,7 +95,9 @@ if __name__ == "__main__":
         print("| Task | Steps a second | With --no-rebuild-envs | Cost |")
         for task in options.tasks:
             with tempfile.TemporaryDirectory() as temporary:
-                cost(task, Path(temporary))
+                compile_first(task, Path(temporary, "first"))
+                cost(task, Path(temporary, "in order"), CHOICES)
+                cost(task, Path(temporary, "reversed"), CHOICES[::-1])
     else:
         print("| Task | Step | Length of a game | Actions played again | Seconds |")
         for task in filter(TIMES.get, options.tasks):
