@@ -1,6 +1,9 @@
 """What can be checked of devices and cores without a GPU."""
 
 import os
+import platform
+import subprocess
+import sys
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -8,13 +11,13 @@ from pathlib import Path
 import jax
 import jax.export
 import pytest
-from helpers import parse
+from helpers import ROOT, parse
 from trained import CASES, short_run
 
 import frugalrl
 from frugalrl import UsageError, flags
 from frugalrl.cli.settings import read_args
-from frugalrl.compute import devices
+from frugalrl.compute import devices, machine
 from frugalrl.compute.updates import Update
 from frugalrl.run import policies
 from frugalrl.run.algorithm import build_envs, policy_of
@@ -60,6 +63,20 @@ def test_a_gpu_that_does_not_work_is_explained(monkeypatch, capsys):
     assert not capsys.readouterr().err
     with pytest.raises(UsageError, match="CUDA_VISIBLE_DEVICES= hides"):
         devices.choose("gpu")
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+@pytest.mark.skipif(machine.free_memory()[0] < 4e9, reason="needs 4 GB")
+@pytest.mark.parametrize("users_own", [{}, {"MALLOC_ARENA_MAX": "8"}])
+def test_freed_memory_is_kept_unless_the_user_has_set_malloc(users_own):
+    program = (
+        "import psutil; from frugalrl.compute import allocator; allocator.keep_freed_memory()\n"
+        "held = lambda: psutil.Process().memory_info().rss\n"
+        "before = held(); len(bytearray(10**8)); print(held() - before)"
+    )
+    env = {"PYTHONPATH": str(ROOT)} | users_own
+    kept = int(subprocess.check_output([sys.executable, "-c", program], env=env))
+    assert (kept > 9e7) == (not users_own)
 
 
 def test_envpool_gets_a_thread_for_each_core_that_it_may_use():

@@ -7,14 +7,17 @@ import ctypes
 import os
 import platform
 
+from frugalrl.compute import machine
+
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -2, -3, -8  # from malloc.h
 _LARGEST_KEPT = 256 * 2**20
+_LEAST_FREE = 3e9  # below this, what is kept may be what a run lacks
 
 
 def keep_freed_memory() -> None:
     """Call it before threads start. The user's own settings take precedence."""
     is_set = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
-    if is_set or platform.libc_ver()[0] != "glibc":
+    if is_set or platform.libc_ver()[0] != "glibc" or machine.free_memory()[0] < _LEAST_FREE:
         return
     mallopt = ctypes.CDLL(None).mallopt
     # Older versions refuse so high a threshold, and take 32 MB at most.
