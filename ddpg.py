@@ -48,7 +48,7 @@ class Args(frugalrl.OffPolicyArgs):
     batch_size: frugalrl.Size = 256
     """transitions in an update"""
     learning_starts: Whole = 10_000
-    """steps of random actions before the first update"""
+    """steps before the first update; their actions are random, unless --init-from is given"""
     updates_per_step: Annotated[float, frugalrl.Range(1e-9, 1e4, "from 1e-9 to 1e4")] = 1.0
     """updates that each later step earns"""
     updates_per_call: frugalrl.Size = 16
