@@ -189,13 +189,15 @@ class Replay(Plumbing):
         for frames, (old, new) in stacks.items():
             addresses[frames], rows_after_a_gap = frames.add(streams, old, new)
             gaps.update(rows_after_a_gap)
+        ends, capacity = (rows["terminated"] | truncated).tolist(), self.capacity
+        successors = self._successors.data  # quicker than NumPy for single numbers
         for row, stream in enumerate(streams):
             index = self._added + row
             previous, previous_ended = self._streams.pop(stream, (_NONE, True))
-            if not previous_ended and row not in gaps and previous >= index - self.capacity:
-                self._successors[previous % self.capacity] = index % self.capacity
-            self._successors[index % self.capacity] = _NONE
-            self._streams[stream] = index, rows["terminated"][row] or truncated[row]
+            if not previous_ended and row not in gaps and previous >= index - capacity:
+                successors[previous % capacity] = index % capacity
+            successors[index % capacity] = _NONE
+            self._streams[stream] = index, ends[row]
         self._append_rows(rows, addresses)
 
     def _check_columns(self, names: Any) -> None:
@@ -207,7 +209,7 @@ class Replay(Plumbing):
             raise ValueError(f"the replay's column {name!r} is missing: {advice}")
 
     def _as_stacks(self, obs: Any, next_obs: Any, count: int) -> dict["_Frames", Any]:
-        """For each array of the observation, obs and next_obs as [count, stack, frame_bytes]."""
+        """For each array of the observation, the bytes of each row of obs and of next_obs."""
         obs, next_obs = _leaves(obs), _leaves(next_obs)
         if not obs.keys() == next_obs.keys() == self._frames.keys():
             found = f"obs has keys {[*obs]} and next_obs {[*next_obs]}"
@@ -217,7 +219,9 @@ class Replay(Plumbing):
             keys = str(list(path)) if path else ""
             old = frames.as_stacks("obs" + keys, obs[path], count)
             new = frames.as_stacks("next_obs" + keys, next_obs[path], count)
-            if frames.stack > 1 and not np.array_equal(old[:, 1:], new[:, :-1]):
+            new = list(map(bytes, new))  # copies, as the caller may change its own
+            shared = (stack[frames.frame_bytes :] for stack in old)
+            if frames.stack > 1 and not all(map(bytes.startswith, new, shared)):
                 raise ValueError("next_obs must be obs without its first frame, then one new frame")
             stacks[frames] = old, new
         return stacks
@@ -403,6 +407,11 @@ class Replay(Plumbing):
             _, _, indices, priorities = self._deferred.pop(0)
             self.update_priorities(indices, priorities)
 
+    def reset_max_priority(self) -> None:
+        """Give new transitions the highest priority now held, and no longer the highest ever."""
+        if self.alpha and len(self):
+            self._max_priority = float(self._tree.levels[0].max() ** (1 / self.alpha))
+
     def _apply_deferred(self) -> None:
         while self._deferred:
             added, draws, indices, priorities = self._deferred[0]
@@ -469,7 +478,7 @@ class _Frames:
     The address of a frame is block * block_length + offset.
     """
 
-    put: Callable[[int, int, np.ndarray], None]  # stores a frame at a block and an offset
+    put: Callable[[dict[int, Any]], None]  # stores the bytes of frames, by their addresses
     reader: Callable[[np.ndarray], Callable[[], np.ndarray]]  # whatever is added before the read
 
     def __init__(
@@ -493,33 +502,34 @@ class _Frames:
         return self.previous.nbytes + newest + (self.on_disk.nbytes if self.on_disk else 0)
 
     def add(
-        self, streams: Sequence[Hashable], obs: np.ndarray, next_obs: np.ndarray
+        self, streams: Sequence[Hashable], obs: list[memoryview], next_obs: list[bytes]
     ) -> tuple[list[int], list[int]]:
         """Store the new frames. Returns each row's address, and the rows that follow a gap."""
-        addresses, gaps = [], []
+        addresses, gaps, size = [], [], self.frame_bytes
+        new_frames: dict[int, Any] = {}
         for row, stream in enumerate(streams):
             address, last_obs = self.newest.get(stream, (_NONE, b""))
-            # Known are all frames in mid-episode, all but one after a lost life, and none at first.
-            known = self.stack
-            while not last_obs.endswith(obs[row, :known].tobytes()):
-                known -= 1
-            if known < self.stack:
+            if not last_obs.endswith(obs[row]):
                 gaps.append(row)
-                for frame in obs[row, known:]:
-                    address = self.append(address, frame)
-            address = self.append(address, next_obs[row, -1])
-            self.newest[stream] = address, next_obs[row].tobytes()
+                known = self.stack - 1  # all frames but one after a lost life, and none at first
+                while not last_obs.endswith(obs[row][: known * size]):
+                    known -= 1
+                for frame in range(known, self.stack):
+                    address = self.address_after(address)
+                    new_frames[address] = obs[row][frame * size : (frame + 1) * size]
+            address = self.address_after(address)
+            new_frames[address] = next_obs[row][-size:]
+            self.newest[stream] = address, next_obs[row]
             addresses.append(address)
+        self.put(new_frames)
         return addresses, gaps
 
-    def append(self, last: int, frame: np.ndarray) -> int:
-        """Store a frame after the one at address `last`, and return its address."""
-        block, offset = divmod(last + 1, self.block_length)
-        if offset == 0:
-            block = self.take_unused()
-            self.previous[block] = last // self.block_length
-        self.put(block, offset, frame)
-        return block * self.block_length + offset
+    def address_after(self, last: int) -> int:
+        if (last + 1) % self.block_length:
+            return last + 1
+        block = self.take_unused()
+        self.previous[block] = last // self.block_length
+        return block * self.block_length
 
     def history(self, addresses: np.ndarray, length: int) -> np.ndarray:
         """The `length` addresses that end with each of these, oldest first, on a new last axis."""
@@ -543,10 +553,12 @@ class _Frames:
         later = self.history(self.addresses[slots], self.stack)
         return self.reader(np.concatenate([first, later], axis=1)[None])
 
-    def as_stacks(self, name: str, obs: ArrayLike, count: int) -> np.ndarray:
+    def as_stacks(self, name: str, obs: ArrayLike, count: int) -> list[Any]:
+        """Rows of bytes, which compare twice as fast as whole arrays of pictures do."""
         obs = _checked(name, obs, (count, *self.shape))
         obs = obs.astype(self.dtype, order="C", casting="same_kind", copy=False)
-        return obs.view(np.uint8).reshape(count, self.stack, self.frame_bytes)
+        content, size = obs.reshape(-1).view(np.uint8).data, self.stack * self.frame_bytes
+        return [content[row * size : (row + 1) * size] for row in range(count)]
 
     def as_obs(self, stacks: np.ndarray) -> np.ndarray:
         return stacks.view(self.dtype).reshape(*stacks.shape[:-2], *self.shape)
@@ -591,8 +603,9 @@ class _ArrayFrames(_Frames):
     def nbytes(self) -> int:
         return super().nbytes + self.array.nbytes
 
-    def put(self, block: int, offset: int, frame: np.ndarray) -> None:
-        self.array[block, offset] = frame
+    def put(self, frames: dict[int, Any]) -> None:
+        rows = np.frombuffer(b"".join(frames.values()), np.uint8).reshape(-1, self.frame_bytes)
+        self.array.reshape(-1, self.frame_bytes)[list(frames)] = rows
 
     def reader(self, addresses: np.ndarray) -> Callable[[], np.ndarray]:
         obs = self.as_obs(self.array.reshape(-1, self.frame_bytes).take(addresses, axis=0))
@@ -609,6 +622,8 @@ class _BlockFrames(_Frames):
 
     is_lz4 = True  # make this False if you change `encode` and `decode`
     faster_reader: Any = None  # FrugalRL's, which gives what `reader` does and also reads files
+    compressor: Any = None  # FrugalRL's, which calls `encode` on another thread
+    on_device: Any = None  # FrugalRL's, which has a copy of the frames on a GPU
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -618,17 +633,32 @@ class _BlockFrames(_Frames):
 
     @property
     def nbytes(self) -> int:
+        if self.compressor:
+            self.compressor.finish(self)
         held = sum(map(sys.getsizeof, filter(None, self.blocks)))
         return super().nbytes + sys.getsizeof(self.blocks) + held
 
-    def put(self, block: int, offset: int, frame: np.ndarray) -> None:
-        if offset == 0:
-            self.blocks[block] = bytearray(self.block_bytes)
-        start = offset * self.frame_bytes
-        memoryview(self.blocks[block])[start : start + self.frame_bytes] = frame.data
-        if offset == self.block_length - 1:
-            self.blocks[block] = self.encode(self.blocks[block])
-            self.full_bytes += len(self.blocks[block])
+    def put(self, frames: dict[int, Any]) -> None:
+        full = []
+        for address, frame in frames.items():
+            block, offset = divmod(address, self.block_length)
+            if offset == 0:
+                self.blocks[block] = bytearray(self.block_bytes)
+            start = offset * self.frame_bytes
+            memoryview(self.blocks[block])[start : start + self.frame_bytes] = frame
+            if offset == self.block_length - 1:
+                full.append(block)
+        if self.compressor:
+            self.compressor.take(self, full)
+        else:
+            for block in full:
+                self.seal(block, self.encode(self.blocks[block]))
+        if self.on_device:
+            self.on_device.put(self, frames)
+
+    def seal(self, block: int, content: bytes) -> None:
+        self.blocks[block] = content
+        self.full_bytes += len(content)
 
     def encode(self, plain: bytearray) -> bytes:
         if not self.compress:

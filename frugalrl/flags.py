@@ -167,6 +167,8 @@ class OffPolicyArgs(ActorArgs, AlgorithmArgs):
 
     updates_per_call: Size = 1
     """updates that wait for each other, to run in one jitted call"""
+    frames_on: Literal["auto", "device", "host"] = "auto"
+    """where batches of pictures are gathered from; it does not change what is learned"""
 
 
 def check_share(name: str, amount: float) -> None:
@@ -207,6 +209,8 @@ def learning_settings(args: RunArgs) -> dict[str, Any]:
     bookkeeping = {field.name for field in shared} - _LEARNING - redefined(type(args))
     if isinstance(args, AlgorithmArgs):
         bookkeeping |= {"env_processes", "rebuild_envs", "rebuild_seconds", "log_info"}
+    if isinstance(args, OffPolicyArgs):
+        bookkeeping.add("frames_on")
     return {name: value for name, value in vars(args).items() if name not in bookkeeping}
 
 

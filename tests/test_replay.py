@@ -84,9 +84,10 @@ def test_nbytes_is_what_python_has_allocated(compress):
     replay = Replay(4000, (12, 12), np.uint8, compress=compress, alpha=0.5)
     for time in range(6000):
         replay.add(frames[time], [0], [0], frames[time + 1], [False], [False])
+    nbytes = replay.nbytes  # which waits for the last compression
     allocated, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert replay.nbytes == pytest.approx(allocated, rel=0.05)
+    assert nbytes == pytest.approx(allocated, abs=30_000)  # for the objects and the threads
 
 
 def test_a_stack_that_continues_over_a_lost_life_is_not_stored_again():

@@ -1,6 +1,8 @@
 """Which device JAX computes on, and the memory of the accelerators that it has found."""
 
+import math
 import os
+import subprocess
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -55,7 +57,22 @@ def free_device_memory(device: Any = None) -> int | None:
     stats = device.memory_stats() or {}
     if device.platform == "cpu" or "bytes_limit" not in stats:
         return None
-    return stats["bytes_limit"] - stats["bytes_in_use"]
+    in_reserve = stats.get("pool_bytes", stats["bytes_in_use"]) - stats["bytes_in_use"]
+    # JAX's limit is a share of the card's total, whatever other processes hold.
+    on_card = _free_on_card(device.local_hardware_id or 0) + in_reserve
+    return int(min(stats["bytes_limit"] - stats["bytes_in_use"], on_card))
+
+
+def _free_on_card(number: int) -> float:
+    """Infinite where NVIDIA's driver does not say, as for a slice of a card."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    name = visible.split(",")[number].strip() if visible else number
+    query = ["--query-gpu=memory.free", "--format=csv,noheader,nounits", f"--id={name}"]
+    try:
+        answer = subprocess.run(["nvidia-smi", *query], capture_output=True, timeout=30, check=True)
+        return float(answer.stdout) * 2**20
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return math.inf
 
 
 def free_memory_of_gpus() -> dict[str, int]:

@@ -3,6 +3,8 @@
 import dataclasses
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -12,16 +14,17 @@ from frugalrl.compute import memory
 from frugalrl.compute.memory import Item, Room, bytes_of, total
 from frugalrl.envs import Envs, Spec
 from frugalrl.errors import UsageError, warn
-from frugalrl.flags import RunArgs
+from frugalrl.flags import OffPolicyArgs, RunArgs
 from frugalrl.logs.terminal import say
 from frugalrl.run import shrinking
 from frugalrl.run.algorithm import Algorithm, build_envs, jitted_init
 from frugalrl.run.lifecycle import Lifecycle
-from frugalrl.storage import folder
+from frugalrl.storage import folder, replay_device
 from frugalrl.storage.checkpoints import Checkpoints
 
 _LIBRARY_BYTES = 250e6  # compilers, evaluation environments and logs, beyond what is loaded already
 _TRIAL_STEPS, _TRIAL_SECONDS, _TRIAL_BYTES = 480, 2, 50e6
+_SHARE_OF_DEVICE = 0.8  # that a run may fill by choice; kernels and evaluations need the rest
 
 
 class Learning(NamedTuple):
@@ -44,6 +47,9 @@ class Workload(ABC):
 
     @abstractmethod
     def learning(self) -> Learning: ...
+
+    def prepare(self) -> None:  # noqa: B027
+        """Do what the run will need anyway, while its update compiles."""
 
     @abstractmethod
     def under(self, args: Any) -> tuple[Self, Envs]:
@@ -75,19 +81,25 @@ class ScriptWorkload(Workload):
         drawing = getattr(self._store, "drawing_bytes", 0)
         return Learning(state, batch, lowered, waiting, drawing_bytes=drawing)
 
+    def prepare(self) -> None:
+        jitted_init(self._algorithm.init_state, self.args, self._spec).lower().compile()
+
     def under(self, args: Any) -> tuple[Self, Envs]:
         with build_envs(self._algorithm.make_envs, args, 1, args.seed) as envs:
             return type(self)(self._algorithm, args, envs.describe()), envs
 
 
-def plan_memory(life: Lifecycle, workload: Workload) -> None:
-    """Refuse a run that cannot fit. A dry run also prints its settings and its plan."""
+def plan_memory(life: Lifecycle, workload: Workload) -> replay_device.Sizes | None:
+    """Refuse a run that cannot fit. A dry run also prints its settings and its plan.
+
+    Returns the frames that the device keeps, or None if the host builds the batches.
+    """
     args, envs, run_folder = life.args, life.all_envs[0], life.find_folder()
     if run_folder.is_finished() and not args.dry_run:
-        return
+        return None
     room = Room(run_folder.path)
     planner = Planner(room)
-    items = memory.newest_plan[:] = planner.plan(workload, envs)
+    items = memory.newest_plan[:] = planner.plan(workload, envs, is_to_run=not args.dry_run)
     if args.dry_run:
         life.show_settings()
         say(room.table(items))
@@ -103,14 +115,17 @@ def plan_memory(life: Lifecycle, workload: Workload) -> None:
         advice = advise(args, envs, items, room, replan)
         raise UsageError(f"{room.describe_shortage(items, place)}\n{advice}")
     _warn_of_older_saves(workload, items, room)
+    return planner.kept_frames
 
 
 class Planner:
     def __init__(self, room: Room) -> None:
         self._room = room
+        self._device = "device" if "device" in room.limits else "RAM"
+        self.kept_frames: replay_device.Sizes | None = None  # in the last plan
         self._trials: dict[str, Any] = {}  # by the shapes of the observations
 
-    def plan(self, workload: Workload, envs: Envs) -> list[Item]:
+    def plan(self, workload: Workload, envs: Envs, is_to_run: bool = False) -> list[Item]:
         items = [Item("RAM", "libraries", _LIBRARY_BYTES)]
         if workload.capacity:
             count = min(workload.capacity, workload.args.total_timesteps)
@@ -118,17 +133,34 @@ class Planner:
             name = f"replay of {count:,} at {disk / count:,.0f} bytes each"
             items += [Item("RAM", "replay", ram, "replay"), Item("disk", name, disk, "replay")]
         if not self._room.shortage(items):
-            self._add_learning(items, workload.learning(), workload.args.keep_checkpoints)
+            meanwhile = workload.prepare if is_to_run else lambda: None
+            self._add_learning(items, workload.learning(), workload.args, meanwhile)
+        if workload.capacity and isinstance(workload.args, OffPolicyArgs):
+            self._add_frames(items, self._trial(workload, envs), count, workload.args)
         return items
 
-    def _add_learning(self, items: list[Item], learning: Learning, keep_checkpoints: int) -> None:
+    def _add_frames(self, items: list[Item], trial: Any, count: int, args: OffPolicyArgs) -> None:
+        is_optional = args.frames_on == "auto"
+        if (is_optional and self._device == "RAM") or not hasattr(trial, "_for_the_device"):
+            return  # a CPU gains nothing, and a user's copy of replay.py may be older
+        sizes = replay_device.sizes_for(trial, count, args.num_envs * max(args.num_actors, 1))
+        item = Item(self._device, "the replay's plain frames", sum(sizes.values()), "replay")
+        room = _SHARE_OF_DEVICE * self._room.free(self._device) - total(items, self._device)
+        is_kept = item.size <= room if is_optional else args.frames_on == "device"
+        self.kept_frames = sizes if is_kept else {}
+        if is_kept:
+            items.append(item)
+
+    def _add_learning(
+        self, items: list[Item], learning: Learning, args: RunArgs, meanwhile: Callable[[], None]
+    ) -> None:
         state = learning.state
         fields = dataclasses.fields(state) if dataclasses.is_dataclass(state) else ()
         names = [field.name for field in fields if field.metadata.get("pytree_node", True)]
         parts = {name: getattr(state, name) for name in names} or {"state": state}
         state_bytes, batch_bytes = bytes_of(state), bytes_of(learning.batch)
-        device = "device" if "device" in self._room.limits else "RAM"
-        saves = keep_checkpoints + 1  # the oldest goes only when the newest is whole
+        device = self._device
+        saves = args.keep_checkpoints + 1  # the oldest goes only when the newest is whole
         items += [Item(device, name, bytes_of(part), "network") for name, part in parts.items()]
         items += [
             Item(device, "batch", batch_bytes, "batch"),
@@ -139,7 +171,10 @@ class Planner:
         ]
         if self._room.shortage(items):  # compiling for a GPU tries kernels on real buffers
             return
-        analysis = learning.lowered and learning.lowered.compile().memory_analysis()
+        with ThreadPoolExecutor(1) as thread:
+            compiling = learning.lowered and thread.submit(learning.lowered.compile)
+            meanwhile()
+        analysis = compiling and compiling.result().memory_analysis()
         work = getattr(analysis, "temp_size_in_bytes", 0)
         cause = "batch" if work > state_bytes else "network"
         name = "gradients and activations" if learning.lowered else "gradients, but no activations"

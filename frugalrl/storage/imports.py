@@ -14,7 +14,7 @@ from pathlib import Path
 from frugalrl.storage.fingerprints import fingerprint, syntax_tree
 
 # An unedited replay.py is a part of the library, so that an upgrade starts no run anew.
-SHIPPED_REPLAY = "0faa2822c6e5716a"
+SHIPPED_REPLAY = "ac6a4a60dd94684f"
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 _MODULE_AND_NAME = re.compile(r"\s*([^\W\d][\w.]*):[\w./-]+\s*")  # as in --env-id module:Name
 

@@ -35,6 +35,8 @@ def pack(
 ) -> Chunk:
     """Each step is what `add_steps` takes, or the first six arguments of `add`."""
     small = make_replay(**arguments | {"capacity": count, "alpha": 0.0})
+    for frames in small._frames.values():
+        frames.compressor = None  # a chunk needs its blocks at once
     for step in steps:
         is_named = hasattr(step, "_fields") and hasattr(step, "next_obs")
         if len(small) == 0:

@@ -13,16 +13,23 @@ def forecast(replay: Any, transitions: int) -> tuple[int, int]:
     resident = float(transitions * replay._row_bytes())
     spilled = 0.0
     for frames in replay._frames.values():
-        in_use = len(frames.previous) - len(frames.unused)
-        blocks = transitions * (in_use / len(replay) if len(replay) else 1 / frames.block_length)
+        blocks = blocks_for(replay, frames, transitions)
         resident += blocks * _TABLE_BYTES
         if in_one_array(frames):
             resident += blocks * frames.block_bytes
         else:
-            spilled += blocks * _mean_block_bytes(frames, full=in_use - len(filling(frames)))
+            spilled += blocks * _mean_block_bytes(frames)
     return round(resident + min(spilled, replay_spilling.FILE_BYTES)), round(resident + spilled)
 
 
-def _mean_block_bytes(frames: Any, full: int) -> float:
+def blocks_for(replay: Any, frames: Any, transitions: int) -> float:
+    in_use = len(frames.previous) - len(frames.unused)
+    return transitions * (in_use / len(replay) if len(replay) else 1 / frames.block_length)
+
+
+def _mean_block_bytes(frames: Any) -> float:
+    if frames.compressor:
+        frames.compressor.finish(frames)
+    full = len(frames.previous) - len(frames.unused) - len(filling(frames))
     file_bytes = frames.on_disk.file_bytes if frames.on_disk else 0
     return (frames.full_bytes + file_bytes) / full if full else frames.block_bytes

@@ -48,5 +48,6 @@ def put_encoded(frames: Any, block: int, content: bytes) -> None:
     if in_one_array(frames):
         frames.array[block] = np.frombuffer(content, np.uint8).reshape(frames.array.shape[1:])
     else:
-        frames.blocks[block] = content
-        frames.full_bytes += len(content)
+        frames.seal(block, content)
+        if frames.on_device:
+            frames.on_device.put_block(frames, block)

@@ -41,6 +41,11 @@ class Reader:
         self.unpacker = Unpacker(frames.frame_bytes, frames.block_length) if can_join else None
 
     def __call__(self, frames: Any, addresses: np.ndarray) -> Callable[[], np.ndarray]:
+        read = self.of_bytes(frames, addresses)
+        return lambda: frames.as_obs(read())
+
+    def of_bytes(self, frames: Any, addresses: np.ndarray) -> Callable[[], np.ndarray]:
+        """`addresses` is [parts, samples, ...], and the result has one more axis."""
         if self.unpacker:
             blocks, fill = self.unpacker.plan(addresses)
         else:
@@ -54,7 +59,7 @@ class Reader:
             room = np.empty(size + _ALIGNMENT, np.uint8)
             stacks = room[-room.ctypes.data % _ALIGNMENT :][:size].reshape(*addresses.shape, -1)
             fill(stacks, iter(contents))
-            return frames.as_obs(stacks)
+            return stacks
 
         return read
 

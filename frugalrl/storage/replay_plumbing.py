@@ -21,6 +21,7 @@ from frugalrl.storage import (
     replay_saving,
     replay_spilling,
 )
+from frugalrl.storage.replay_compressing import Compressor
 from frugalrl.storage.replay_layout import in_one_array
 
 _MAX_QUEUED = 8  # batches that are drawn ahead
@@ -66,6 +67,10 @@ class Plumbing:
         for frames in self._frames.values():
             if not in_one_array(frames):
                 frames.faster_reader = replay_lz4.Reader(frames)
+                # Large frames are not worth holding twice, as their steps are slow anyway.
+                if frames.compress and frames.block_length > 1:
+                    frames.compressor = Compressor()
+        self._for_the_device: Callable[[], AbstractContextManager[Any]] = nullcontext
 
     # The training loop
 
@@ -107,11 +112,11 @@ class Plumbing:
             self.draw_ahead(count, beta)  # these decompress while the environments step
 
     def _draw_for_updates(self, beta: float) -> Callable[[], Any]:
-        if self.sequences:
-            return self._draw_sequences(self.batch_size, self.n_step, beta, self.updates_per_call)
-        return self._draw_batch(
-            self.batch_size, self.n_step, self.gamma, beta, self.updates_per_call
-        )
+        size, updates = self.batch_size, self.updates_per_call
+        with self._for_the_device():
+            if self.sequences:
+                return self._draw_sequences(size, self.n_step, beta, updates)
+            return self._draw_batch(size, self.n_step, self.gamma, beta, updates)
 
     def _in_background(self, job: Callable[[], Any]) -> Future[Any]:
         future = self._threads.submit(job)

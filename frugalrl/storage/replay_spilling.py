@@ -75,6 +75,8 @@ class BlocksOnDisk:
 
     def write(self, frames: Any, with_filling: bool) -> np.ndarray:
         """Put the unwritten blocks in a new file. Returns `places`, with those of any copies."""
+        if not self.only_a_copy and frames.compressor:
+            frames.compressor.finish(frames)
         self._cover(len(frames.previous))
         unwritten = self.places[:, 0] == NONE
         unwritten[[*frames.unused, *filling(frames)]] = False
@@ -101,6 +103,8 @@ class BlocksOnDisk:
         frames.unused = np.flatnonzero(places[:, 0] == NONE).tolist()
         if not self.only_a_copy:
             frames.blocks, frames.full_bytes = [b""] * len(places), 0
+            if frames.on_device:
+                frames.on_device.forget()
             return
         block_shape = frames.array.shape[1:]
         frames.array = np.zeros((len(places), *block_shape), np.uint8)
