@@ -110,6 +110,7 @@ PUBLISHED = dict(
 PRESETS: dict[str, dict[str, Any]] = {
     "itsukara": dict(PUBLISHED, num_workers=8),
     "bellemare": dict(PUBLISHED, num_workers=16, density_model="cts", history_length=0),
+    "gpu": dict(num_envs=32),
 }
 ILLEGAL_LOGIT = -1e9  # its chance is 0, and unlike minus infinity it leaves the entropy finite
 DENSITY_SIDE = 42  # the density models see frames of at most this height and width

@@ -81,6 +81,7 @@ class Args(frugalrl.OffPolicyArgs):
 
 PRESETS: dict[str, dict[str, Any]] = {
     "cleanrl": dict(layer_norm=False, learning_rate=3e-4, learning_starts=25_000, tau=0.005),
+    "gpu": dict(num_envs=32, batch_size=1_024, updates_per_step=0.25, updates_per_call=8),
 }
 
 
@@ -216,8 +217,8 @@ def update(args: Args, state: State, batch: Batch) -> tuple[State, jax.Array, di
     q_params = optax.apply_updates(state.q_params, updates)
     state = state.replace(q_params=q_params, q_opt_state=q_opt_state)
 
-    is_due = state.updates % args.policy_frequency == 0
-    state = jax.lax.cond(is_due, partial(update_actor_and_targets, args, batch), lambda s: s, state)
+    with_new_actor = partial(update_actor_and_targets, args, batch)
+    state = frugalrl.every(args.policy_frequency, state.updates, with_new_actor, state)
     metrics = {
         "losses/qf1_loss": loss,
         "losses/qf1_values": q.mean(),

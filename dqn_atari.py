@@ -76,6 +76,8 @@ class Args(frugalrl.OffPolicyArgs):
     """the loss on the TD error"""
     learning_rate: Positive = 2.5e-4
     """Adam's step size"""
+    anneal_steps: Whole = 0
+    """steps after the warm-up in which the step size falls to a tenth; 0 to keep it"""
     adam_eps: Positive = 1e-8
     """Adam's epsilon"""
     max_grad_norm: NonNegative = 10.0
@@ -119,13 +121,12 @@ class Args(frugalrl.OffPolicyArgs):
         super().__post_init__()
         if not len(self.conv_channels) == len(self.conv_kernels) == len(self.conv_strides):
             raise UsageError("--conv-channels, --conv-kernels and --conv-strides differ in length")
-        if (
-            self.exploration_fraction is not None
-            and self.exploration_steps != Args.exploration_steps
-        ):
+        has_own_steps = self.exploration_steps not in (Args.exploration_steps, SHORT_EXPLORATION)
+        if self.exploration_fraction is not None and has_own_steps:
             raise UsageError("--exploration-steps counts only with --exploration-fraction None")
 
 
+SHORT_EXPLORATION = 16_000
 PRESETS: dict[str, dict[str, Any]] = {
     "cleanrl": dict(
         num_envs=1,
@@ -151,6 +152,28 @@ PRESETS: dict[str, dict[str, Any]] = {
         gamma=0.97,
         learning_rate=5e-4,
         buffer_size=100_000,
+        on_atari=dict(
+            frame_size=(42, 42),
+            conv_kernels=(3, 4),
+            conv_strides=(3, 2),
+            hidden_sizes=(192,),
+            learning_rate=7e-4,
+            anneal_steps=240_000,
+            max_grad_norm=0.0,
+            batch_size=48,
+            learning_starts=4_000,
+            target_network_frequency=500,
+            prioritized_replay=True,
+            exploration_steps=SHORT_EXPLORATION,
+        ),
+    ),
+    "gpu": dict(
+        num_envs=64,
+        batch_size=256,
+        train_frequency=64,
+        learning_rate=5e-4,
+        learning_starts=20_000,
+        target_network_frequency=2_000,
     ),
 }
 
@@ -224,7 +247,10 @@ def to_float(obs: Any) -> Any:
 
 def make_optimizer(args: Args) -> optax.GradientTransformation:
     clip = optax.clip_by_global_norm(args.max_grad_norm) if args.max_grad_norm else optax.identity()
-    return optax.chain(clip, optax.adam(args.learning_rate, eps=args.adam_eps))
+    learning_rate: optax.ScalarOrSchedule = args.learning_rate
+    if updates := args.anneal_steps // args.train_frequency:
+        learning_rate = optax.linear_schedule(args.learning_rate, args.learning_rate / 10, updates)
+    return optax.chain(clip, optax.adam(learning_rate, eps=args.adam_eps))
 
 
 def init_state(args: Args, spec: Spec) -> State:

@@ -129,12 +129,24 @@ PRESETS: dict[str, dict[str, Any]] = {
         conv_kernels=(4, 3),
         conv_strides=(4, 2),
         hidden_sizes=(256,),
-        num_steps=32,
-        update_epochs=3,
-        gae_lambda=0.9,
+        num_steps=128,
+        num_minibatches=16,
+        update_epochs=10,
+        gamma=0.999,
         clip_coef=0.2,
-        learning_rate=1e-3,
+        ent_coef=0.0,
+        learning_rate=2e-3,
+        on_atari=dict(
+            num_steps=32,
+            num_minibatches=4,
+            update_epochs=3,
+            gamma=0.99,
+            gae_lambda=0.9,
+            ent_coef=0.01,
+            learning_rate=1e-3,
+        ),
     ),
+    "gpu": dict(num_envs=128, num_steps=32),
 }
 ILLEGAL_LOGIT = -1e9  # its chance is 0, and unlike minus infinity it leaves the entropy finite
 

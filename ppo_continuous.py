@@ -127,6 +127,13 @@ PRESETS: dict[str, dict[str, Any]] = {
         adam_eps=1e-5,
         max_grad_norm=0.5,
     ),
+    "gpu": dict(
+        total_timesteps=10_000_000,
+        num_envs=256,
+        batch_size=8_192,
+        minibatch_size=1_024,
+        hidden_sizes=(256, 256),
+    ),
     "chainerrl": dict(
         num_envs=1,
         eval_interval=10_000,
@@ -411,12 +418,16 @@ def update(args: Args, state: State, rollout: Transition, progress: float) -> tu
         return state, metrics | {"charts/epochs": before["charts/epochs"] + 1}
 
     def goes_on(carry: tuple[State, Any]) -> jax.Array:
-        too_far = carry[1]["losses/approx_kl"] > (args.target_kl or jnp.inf)
+        too_far = carry[1]["losses/approx_kl"] > args.target_kl
         return (carry[1]["charts/epochs"] < args.update_epochs) & ~too_far
 
     first = estimate(state.model)
     names = [*jax.eval_shape(gradient_step, state, first)[1], "charts/epochs"]
-    state, metrics = jax.lax.while_loop(goes_on, epoch, (state, dict.fromkeys(names, 0.0)))
+    start = state, dict.fromkeys(names, 0.0)
+    if args.target_kl:
+        state, metrics = jax.lax.while_loop(goes_on, epoch, start)
+    else:  # a GPU then need not tell the host after each epoch whether to go on
+        state, metrics = jax.lax.fori_loop(0, args.update_epochs, lambda _, x: epoch(x), start)
     unexplained = first.advantages.var() / jnp.maximum(first.returns.var(), 1e-12)
     # Only now, so that the ratios above start at 1.
     vectors = state.model.layout.inputs(flat.obs).vector

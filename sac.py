@@ -91,6 +91,18 @@ PRESETS: dict[str, dict[str, Any]] = {
     "cleanrl": dict(
         layer_norm=False, policy_lr=3e-4, learning_starts=5_000, policy_frequency=1, alpha=1.0
     ),
+    "laptop": dict(
+        num_envs=4,
+        hidden_sizes=(64, 64),
+        n_step=3,
+        policy_lr=3e-3,
+        q_lr=3e-3,
+        batch_size=128,
+        learning_starts=500,
+        updates_per_step=0.5,
+        tau=0.02,
+    ),
+    "gpu": dict(num_envs=32, batch_size=1_024, updates_per_step=0.25, updates_per_call=8),
 }
 MIN_LOG_STD, MAX_LOG_STD = -5, 2
 
@@ -264,9 +276,8 @@ def update(args: Args, state: State, batch: Batch) -> tuple[State, jax.Array, di
     moved = optax.incremental_update(q_params, state.target_q_params, tau)
     state = state.replace(q_params=q_params, q_opt_state=q_opt_state, target_q_params=moved)
 
-    is_due = state.updates % args.policy_frequency == 0
     with_new_actor = partial(update_actor, args, batch, actor_noise)
-    state = jax.lax.cond(is_due, with_new_actor, lambda s: s, state)
+    state = frugalrl.every(args.policy_frequency, state.updates, with_new_actor, state)
     errors = jnp.abs(q - targets[None])
     metrics = {
         "losses/qf1_loss": jnp.mean(batch.weights * errors[0] ** 2),

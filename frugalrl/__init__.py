@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from frugalrl.cli.main import main
     from frugalrl.compat import Run, call_once, evaluate_saved
     from frugalrl.compute.convolution import Conv
+    from frugalrl.compute.periodic import every
     from frugalrl.compute.updates import jit_update
     from frugalrl.envs import ArraySpec, Envs, Inputs, Layout, Spec, Step, make_envs
     from frugalrl.errors import UsageError
@@ -42,6 +43,7 @@ _NAMES = {
     "cli.main": "main",
     "compat": "Run call_once evaluate_saved",
     "compute.convolution": "Conv",
+    "compute.periodic": "every",
     "compute.updates": "jit_update",
     "envs": "ArraySpec Envs Inputs Layout Spec Step make_envs",
     "errors": "UsageError",

@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -10,11 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from frugalrl.compute import periodic
 from frugalrl.compute.convolution import has_slow_convolution
 from frugalrl.flags import OffPolicyArgs
 from frugalrl.logs.timing import timed
 
 _LARGE_BYTES = 2**19  # an array this large is worth a transfer of its own, which is timed
+_LONGEST_PERIOD = 8  # of updates that are compiled one by one
 
 # For each kind of state, the arrays of the last one that an update returned, by their ids. Only
 # those are given up to the next update: the script may hold on to any other.
@@ -87,25 +90,35 @@ def _repeats(args: Any) -> int:
 def _repeat(function: Callable[..., Any], args: Any, state: Any, batch: Any, *rest: Any) -> Any:
     if (count := _repeats(args)) == 1:
         return function(args, state, batch, *rest)
-    has_results = False
+    has_results, periods = False, set[int]()
 
-    @jax.jit  # so that it is traced once
-    def once(state: Any, rows: Any) -> tuple[Any, Any]:
+    @functools.partial(jax.jit, static_argnums=2)  # so that it is traced once
+    def once(state: Any, rows: Any, place: int | None) -> tuple[Any, Any]:
         nonlocal has_results
-        result = function(args, state, rows, *rest)
+        with periodic.at_place(place, periods):
+            result = function(args, state, rows, *rest)
         has_results = type(result) is tuple
         return (result[0], result[1:]) if has_results else (result, ())
 
-    batches = jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), batch)
-    program = once.trace(state, jax.tree.map(itemgetter(0), batches)).jaxpr
-    if jax.default_backend() == "cpu" and has_slow_convolution(program):  # slow inside a scan
+    def in_a_row(state: Any, batches: Any, places: Sequence[int | None]) -> tuple[Any, Any]:
         each = []
-        for number in range(count):
-            state, results = once(state, jax.tree.map(itemgetter(number), batches))
+        for number, place in enumerate(places):
+            state, results = once(state, jax.tree.map(itemgetter(number), batches), place)
             each.append(results)
-        results = jax.tree.map(lambda *values: jnp.stack(values), *each)
+        return state, jax.tree.map(lambda *values: jnp.stack(values), *each)
+
+    batches = jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), batch)
+    program = once.trace(state, jax.tree.map(itemgetter(0), batches), None).jaxpr
+    is_cpu, period = jax.default_backend() == "cpu", math.lcm(*periods)
+    if is_cpu and has_slow_convolution(program):  # slow inside a scan
+        state, results = in_a_row(state, batches, [None] * count)
+    elif not is_cpu and 1 < period <= _LONGEST_PERIOD and count % period == 0:
+        batches = jax.tree.map(lambda x: x.reshape(-1, period, *x.shape[1:]), batches)
+        one_period = functools.partial(in_a_row, places=range(period))
+        state, results = jax.lax.scan(one_period, state, batches)
+        results = jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), results)
     else:
-        state, results = jax.lax.scan(once, state, batches)
+        state, results = jax.lax.scan(lambda state, rows: once(state, rows, None), state, batches)
     joined = jax.tree.map(
         lambda x: x.mean() if x.ndim == 1 else x.reshape(-1, *x.shape[2:]), results
     )

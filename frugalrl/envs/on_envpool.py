@@ -5,6 +5,7 @@ import difflib
 import sys
 import warnings
 from contextlib import AbstractContextManager, nullcontext
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -126,6 +127,8 @@ class EnvpoolEnvs(Envs):
         before = one_core.native_threads() if self._shares_core else set()
         make = families.envpool().make_gymnasium
         pool = make(self._task, num_envs=len(seeds), seed=seeds, **self._options)
+        # With one player these are the same. envpool would build its config at each step to see so.
+        pool._infer_players_env_id = itemgetter("env_id")
         if self._shares_core:
             self._stepping = one_core.SharedCore(one_core.native_threads() - before)
         with warnings.catch_warnings():

@@ -22,6 +22,7 @@ from frugalrl.run.following import StateVariable
 from frugalrl.run.in_flight import InFlight
 from frugalrl.run.lifecycle import Lifecycle, NothingToDo
 from frugalrl.run.threads import Threads, WorkerThreads
+from frugalrl.storage import replay_device
 from frugalrl.storage.objects import ObjectStore
 from frugalrl.storage.saving import Saver
 
@@ -72,7 +73,8 @@ class TrainingRun:
         self._policy = policy_of(algorithm, life.args)
         self.spec = life.all_envs[0].describe()
 
-        planning.plan_memory(life, planning.ScriptWorkload(algorithm, life.args, self.spec))
+        workload = planning.ScriptWorkload(algorithm, life.args, self.spec)
+        self._kept_frames = planning.plan_memory(life, workload)
         self._saver = Saver(life.find_folder().path, life.args)
         if self._args.rebuild_envs and not self._wants_ray():
             life.in_flight = InFlight(life.all_envs, self._args.rebuild_seconds)
@@ -86,6 +88,7 @@ class TrainingRun:
         self._progress = life.progress
         self._uncounted_updates = life.progress.updates - algorithm.update.count
         self._round_began_at = self._paid_steps
+        self._new_returns: list[float] = []
         self._is_in_round = self._is_checked = False
         self._variable = StateVariable()
         self._objects: list[ObjectStore] = []
@@ -100,6 +103,11 @@ class TrainingRun:
     def new_steps(self) -> range:
         """The numbers of the steps collected in this round. The run's first step is 1."""
         return range(self._round_began_at + 1, self._paid_steps + 1)
+
+    @property
+    def new_returns(self) -> list[float]:
+        """The scores of the training games that ended in this round."""
+        return list(self._new_returns)
 
     @property
     def updates(self) -> int:
@@ -139,6 +147,9 @@ class TrainingRun:
         if hasattr(store, "timer"):
             store.timer = partial(timing.timed, "replay")
             self._life.metric_sources.append(partial(_metrics_of, name, store))
+        if self._kept_frames is not None and hasattr(store, "_for_the_device"):
+            replay_device.attach(store, self._kept_frames)
+            self._kept_frames = {}  # the plan has room for one replay
         self._saver.add_store(name, saved)
         try:
             self._saver.load_store(name)
@@ -261,6 +272,7 @@ class TrainingRun:
 
     def _add_steps(self, steps: int, episodes: list[Episode], unpaid_steps: int) -> None:
         self._open_to_collect()
+        self._new_returns += [episode.score for episode in episodes]
         self._life.add_steps(steps, episodes, unpaid_steps)
 
     def _end_round(self, state: Any) -> None:
@@ -275,6 +287,7 @@ class TrainingRun:
             for store in self._objects:
                 store.check()
             self._is_checked = True
+        self._new_returns.clear()
         self._round_began_at = self._paid_steps
 
     def _end(self) -> None:
