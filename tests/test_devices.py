@@ -2,14 +2,17 @@
 
 import os
 import platform
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import jax.export
+import numpy as np
 import pytest
 from helpers import ROOT, parse
 from trained import CASES, short_run
@@ -106,9 +109,47 @@ def test_updates_and_policies_lower_for_cuda_with_no_call_to_the_host(case, more
     args, (state, *_) = calls[script.ALGORITHM.update]
     with build_envs(script.make_envs, args, 2, 0) as envs:
         policy, obs = policies.with_memory(policy_of(script.ALGORITHM, args)), envs.obs
-    programs = [(partial(update.jitted, args), shapes) for update, (_, shapes) in calls.items()]
+    programs = [
+        (partial(update.jitted.__wrapped__, args), shapes) for update, (_, shapes) in calls.items()
+    ]
     programs.append((policy.act, (state.model, obs, jax.random.key(0), policy.init_carry(2))))
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     export = partial(jax.export.export, platforms=["cuda"])
     modules = [export(jax.jit(function))(*given).mlir_module() for function, given in programs]
     assert not any("callback" in module for module in modules)
+    # At either of these a GPU would wait for the host. A scan's length is known beforehand.
+    traced = "".join(str(jax.make_jaxpr(function)(*given)) for function, given in programs)
+    assert not re.search(r"\b(cond|while)\[", traced)
     assert ["bf16" in modules[index] for index in (0, -1)] == [bool(more)] * 2
+
+
+def test_free_memory_is_what_the_card_has_left_beside_other_processes(monkeypatch):
+    stats = {"bytes_limit": 60 * 2**30, "bytes_in_use": 2**30, "pool_bytes": 2 * 2**30}
+    card = SimpleNamespace(platform="gpu", local_hardware_id=1, memory_stats=lambda: stats)
+    monkeypatch.setenv("PATH", os.getcwd())
+    assert devices.free_device_memory(card) == 59 * 2**30
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")
+    Path("nvidia-smi").write_text('#!/bin/sh\ntest "$3" = --id=3 && echo 4096\n')
+    Path("nvidia-smi").chmod(0o755)
+    assert devices.free_device_memory(card) == 5 * 2**30
+
+
+@pytest.mark.parametrize(("backend", "count"), [("cpu", 6), ("gpu", 6), ("gpu", 4)])
+def test_periodic_work_has_no_branch_on_a_gpu_if_calls_hold_whole_periods(
+    backend, count, monkeypatch
+):
+    @frugalrl.jit_update
+    def update(args, state, batch):
+        number, total = state
+        total = frugalrl.every(3, number, lambda total: total + batch.sum(), total)
+        return [number + 1, total], batch + total
+
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    args, state, results = parse(f"--updates-per-call {count}"), [0, 0], []
+    for batch in np.arange(1, 13).reshape(-1, count):
+        state, result = update(args, state, batch)
+        results += result.tolist()
+    assert results == [2, 3, 4, 9, 10, 11, 19, 20, 21, 32, 33, 34]
+    has_branch = "cond[" in str(update.jitted.trace(args, state, batch).jaxpr)
+    assert has_branch == ((backend, count) != ("gpu", 6))

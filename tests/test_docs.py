@@ -16,9 +16,11 @@ import dqn_atari
 import frugalrl
 import ppo
 import ppo_continuous
+import rainbow_atari
 import sac
 import sbeed
 import td3
+import td7
 from frugalrl.flags import PER_COMMAND, flag
 
 PONG = (
@@ -89,6 +91,8 @@ def test_the_comparison_runs_as_printed():
         (sac, "ddpg sac"),
         (a3c_pseudocount, "a3c"),
         (sbeed, "sbeed"),
+        (rainbow_atari, "rainbow"),
+        (td7, "td7"),
     ],
 )
 def test_every_flag_is_in_the_docs(script, pages):

@@ -24,9 +24,11 @@ import ddpg
 import dqn_atari as dqn
 import ppo
 import ppo_continuous
+import rainbow_atari
 import sac
 import sbeed
 import td3
+import td7
 from frugalrl.envs import Envs, on_gymnasium
 
 WALK = "--env-id tiny_envs:Walk-v0"
@@ -50,6 +52,16 @@ CASES = {
     "td3": (td3, f"{SMOOTH_WALK} {OFF_POLICY} --prioritized-replay"),
     "sac": (sac, f"{HOPPER} {OFF_POLICY} --n-step 3 --prioritized-replay"),
     "sbeed": (sbeed, f"{SMOOTH_WALK} {OFF_POLICY}"),
+    "rainbow": (
+        rainbow_atari,
+        f"{WALK} {OFF_POLICY.replace('sizes', 'size')} --mlp-sizes 8 --train-frequency 4 "
+        "--target-network-frequency 100 --exploration-steps 200",
+    ),
+    "td7": (
+        td7,
+        f"{SMOOTH_WALK} {OFF_POLICY.replace('hidden-sizes', 'width')} --long-trials-start 200 "
+        "--trial-episodes 2 --target-network-frequency 50",
+    ),
 }
 
 

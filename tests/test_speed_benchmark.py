@@ -1,11 +1,14 @@
 """The benchmark reaches into the scripts, so an edit to them can break it. No speed is asserted."""
 
 import json
+import sys
 from pathlib import Path
 
 import against_release
 import pytest
 import speed
+import time_to_score
+from helpers import ROOT
 
 
 def test_costs_add_up_on_a_cpu_and_overlap_elsewhere():
@@ -31,7 +34,8 @@ def test_it_prints_a_row_and_writes_every_round(monkeypatch, capsys):
 
 
 def test_every_case_of_a_released_script_is_measured_against_the_release_too():
-    released = {name for name, case in speed.CASES.items() if case.script != "ppo"}
+    scripts = {path.stem for path in (ROOT / "tests/fixtures/release_1/scripts").iterdir()}
+    released = {name for name, case in speed.CASES.items() if case.script in scripts}
     assert against_release.STEPS.keys() == released
 
 
@@ -43,3 +47,36 @@ def test_a_ratio_to_the_release_is_the_median_of_the_pairs_ratios():
     table = against_release.figure_table(measured, "steps_per_second")
     row = [cell for column in table.columns for cell in column.cells]
     assert row == ["sac", "300", "200", "1.10", "0.50", "3.00"]
+
+
+def test_a_goal_is_reached_by_the_mean_of_20_episodes_and_a_slow_run_is_cut_off():
+    program = (
+        "import json, time; file = open('run/metrics.jsonl', 'w', buffering=1)\n"
+        "for n in range(40): print(json.dumps({'global_step': n, 'charts/episodic_return': n}), "
+        "file=file)\ntime.sleep(60)"
+    )
+    results = time_to_score.watch([sys.executable, "-c", program], Path(), [0, 20, 30], limit=2)
+    assert [result[1:] for result in results] == [
+        (True, 19, 9.5),
+        (True, 30, 20.5),
+        (False, 39, 29.5),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("cutoff", "cells"), [(10, "fast | 50 | 2.5x"), (2, "over 40 | over 2.0x")]
+)
+def test_the_time_to_a_score_is_set_against_the_faster_peers_median(
+    cutoff, cells, monkeypatch, capsys
+):
+    seconds = {"ours": [10, 20, 90], "slow": [70, 1, 1], "fast": [50, 45, 500]}
+
+    class Known:
+        def results(self, task, who, seed, limit):
+            needed = seconds[who][seed]
+            return [time_to_score.Result(min(needed, limit), needed <= limit, 1, -needed)]
+
+    task = time_to_score.Task("Task-v0", 1, "ours", ("slow", "fast"))
+    monkeypatch.setitem(time_to_score.TASKS, "task", task)
+    time_to_score.measure(Known(), "task", [0, 1, 2], cutoff, peer_seeds=3)
+    assert cells in capsys.readouterr().out

@@ -9,9 +9,11 @@ import ddpg
 import dqn_atari
 import ppo
 import ppo_continuous
+import rainbow_atari
 import sac
 import sbeed
 import td3
+import td7
 from frugalrl.run.lifecycle import Lifecycle
 
 WARM, COUNTED, TOTAL = 640, 960, 1280  # evaluations come at 500, at 1,000 and at the end
@@ -30,6 +32,19 @@ CASES = {
     "dqn-calls": (dqn_atari, f"{DQN} --updates-per-call 2", ["obs", "epsilon", "step"], BATCH),
     "ddpg": (ddpg, OFF_POLICY, ["obs"], BATCH),
     "td3": (td3, OFF_POLICY, ["obs"], BATCH),
+    "td7": (
+        td7,
+        "--env-id tiny_envs:Aim-v0 --width 8 --learning-starts 64 --batch-size 8",
+        ["obs"],
+        BATCH[:-1],
+    ),
+    "rainbow": (
+        rainbow_atari,
+        "--env-id tiny_envs:Bandit-v0 --mlp-sizes 8 --hidden-size 8 --batch-size 8 "
+        "--learning-starts 64 --train-frequency 8 --target-network-frequency 100",
+        ["obs", "epsilon", "step"],
+        BATCH,
+    ),
     "sac": (sac, OFF_POLICY, ["obs", "noise"], BATCH),
     "ppo": (ppo_continuous, f"{AIM} --batch-size 64", ["obs", "noise"], ROLLOUT),
     "ppo-discrete": (  # it acts once more at the end of a rollout, for the last value

@@ -100,6 +100,23 @@ class Bandit(gym.Env):
         return np.zeros(2, np.float32), reward, True, False, {}
 
 
+class Dice(gym.Env):
+    """Two steps, which pay 0 or 1 and then 0 or 2. So the returns 0 to 3 are equally likely."""
+
+    observation_space = Box(0, 1, (2,))
+    action_space = Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return np.float32([1, 0]), {}
+
+    def step(self, action):
+        self.time += 1
+        reward = float(self.time * self.np_random.integers(2))
+        return np.float32([0, 1]), reward, self.time == 2, False, {}
+
+
 class Screen(gym.Env):
     """Episodes of one step: say in which half of a screen the bright bar is."""
 
@@ -238,6 +255,7 @@ gym.register("ContinuousCounter-v0", continuous(Counter))
 gym.register("Walk-v0", Walk)
 gym.register("Single-v0", Single, max_episode_steps=10)
 gym.register("Bandit-v0", Bandit)
+gym.register("Dice-v0", Dice)
 gym.register("Luck-v0", Luck, max_episode_steps=10)
 gym.register("Faulty-v0", Faulty, max_episode_steps=10)
 for name, options in {

@@ -10,9 +10,11 @@ import ddpg
 import dqn_atari as dqn
 import ppo
 import ppo_continuous
+import rainbow_atari as rainbow
 import sac
 import sbeed
 import td3
+import td7
 
 PICTURES = "--conv-channels 4 --conv-kernels 4 --conv-strides 4 --hidden-sizes 16"
 OFF_POLICY = "--hidden-sizes 16 --num-envs 8 --batch-size 8 --learning-starts 64"
@@ -22,6 +24,11 @@ SMALL = {
     a3c: f"{PICTURES} --bonus-beta 0 --num-workers 1",
     ppo_continuous: "--hidden-sizes 16 --num-envs 8 --batch-size 64 --update-epochs 1",
     sbeed: f"{OFF_POLICY} --n-step 2 --updates-per-step 0.25",
+    rainbow: (
+        "--conv-channels 2 --hidden-size 8 --num-quantiles 2 --num-envs 8 --batch-size 8 "
+        "--learning-starts 64 --train-frequency 8 --eval-e 0.3"
+    ),
+    td7: "--width 8 --num-envs 8 --batch-size 8 --learning-starts 64 --no-keep-policy",
     **dict.fromkeys([ddpg, td3, sac], OFF_POLICY),
 }
 # A script, an environment of user_envs.py, and flags.
@@ -34,6 +41,8 @@ CASES = {
     "td3": (td3, "Lopsided", "--no-structured-obs"),
     "sac": (sac, "Lopsided", ""),
     "sbeed": (sbeed, "Masked", ""),
+    "rainbow": (rainbow, "MaskedPicture", "--frame-size 16"),
+    "td7": (td7, "Lopsided", ""),
 }
 each_case = pytest.mark.parametrize("case", CASES)
 
