@@ -31,6 +31,7 @@ RETURN = "charts/episodic_return"
 STEPS = {  # the warm-up, and about two seconds of learning on two cores
     "dqn": 560,
     "dqn-cleanrl": 400,
+    "dqn-laptop": 1_200,
     "dqn-wide": 2_400,
     "a3c": 2_400,
     "ppo-1": 6_144,

@@ -47,6 +47,7 @@ OFF_POLICY = "--preset cleanrl --learning-starts 200"
 CASES = {
     "dqn": Case("dqn_atari", DQN),
     "dqn-cleanrl": Case("dqn_atari", f"{DQN} --preset cleanrl", "DQN 1"),
+    "dqn-laptop": Case("dqn_atari", f"{DQN} --preset laptop"),
     "dqn-wide": Case(
         "dqn_atari", f"{DQN} --preset laptop --num-envs 32 --batch-size 128 --train-frequency 32"
     ),
@@ -62,6 +63,9 @@ CASES = {
     "td3": Case("td3", OFF_POLICY, "TD3 1"),
     "sac": Case("sac", OFF_POLICY, "SAC 1"),
     "sbeed": Case("sbeed", "--env-id HalfCheetah-v4"),
+    "rainbow-laptop": Case("rainbow_atari", f"{DQN} --preset laptop"),
+    # With a kept policy, playing and learning alternate too slowly for a short trial.
+    "td7": Case("td7", "--learning-starts 200 --no-keep-policy"),
 }
 # At the default 4 samples a step the emulators would be all that is measured.
 SAMPLES_PER_STEP = 128

@@ -1,0 +1,195 @@
+"""Seconds from the command to a score, against Stable-Baselines3 and SBX with RL Zoo's settings.
+
+python benchmarks/time_to_score.py --peers-python .venv-peers/bin/python
+
+The score is the mean of the last 20 training episodes. Every run starts with no compiled code. On
+the first seed all of a task's peers race, and the one that wins or gets furthest runs the others.
+`speed.py --help` says how to install the peers; add "gymnasium[box2d]". Finished runs are kept in
+the --out file, so a repeated command goes on.
+"""
+
+import argparse
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import fmean, geometric_mean, median
+from typing import NamedTuple
+
+from harness import PONG, ROOT, print_machine
+
+RETURN, EPISODES = "charts/episodic_return", 20
+OUR_LIMIT = 1800  # seconds
+
+
+class Task(NamedTuple):
+    env_id: str
+    goal: float
+    command: str
+    peers: tuple[str, ...]  # each a library and an algorithm, the likeliest winner first
+    further_goal: float | None = None  # that our runs go on to, with no peer beside them
+
+
+SB3, PPO = "stable_baselines3", "ppo.py --preset laptop"
+TASKS = {
+    "CartPole": Task("CartPole-v1", 475, PPO, (f"{SB3} PPO", "sbx PPO")),
+    "Pendulum": Task("Pendulum-v1", -200, "sac.py --preset laptop", ("sbx SAC", f"{SB3} PPO")),
+    "LunarLander": Task("LunarLander-v3", 200, PPO, ("sbx PPO", "sbx DQN")),
+    "HalfCheetah": Task("HalfCheetah-v4", 4000, "ppo_continuous.py", ("sbx SAC",)),
+    "Hopper": Task("Hopper-v4", 2000, "ppo_continuous.py", (f"{SB3} PPO",)),
+    "Pong": Task(PONG, 0, "dqn_atari.py --preset laptop", (f"{SB3} PPO",), further_goal=18),
+}
+
+
+class Result(NamedTuple):
+    seconds: float  # to the goal, or else until the run was cut off or ended
+    has_reached: bool
+    steps: int
+    score: float | None  # at that time, if an episode had ended
+
+
+def watch(command: list[str], folder: Path, goals: list[float], limit: float) -> list[Result]:
+    """Runs the command until the returns that it writes have reached each goal in turn."""
+    env = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(folder / "compiled")}
+    metrics, returns, results = folder / "run/metrics.jsonl", list[float](), list[Result]()
+    read_to, steps, is_over = 0, 0, False
+    metrics.parent.mkdir()
+    with (folder / "log").open("w+") as log:
+        started = time.monotonic()
+        with subprocess.Popen(command, env=env, stdout=log, stderr=log) as process:
+            while len(results) < len(goals) and not is_over:
+                time.sleep(0.1)
+                seconds = time.monotonic() - started
+                is_over = process.poll() is not None or seconds > limit
+                rows, read_to = new_rows(metrics, read_to)
+                for row in (row for row in rows if RETURN in row):
+                    returns.append(row[RETURN])
+                    steps, score = row["global_step"], score_of(returns)
+                    for goal in goals[len(results) :]:
+                        if len(returns) >= EPISODES and score >= goal:
+                            results.append(Result(seconds, True, steps, score))
+            has_failed = process.poll()
+            process.kill()
+        if has_failed:
+            log.seek(0)
+            sys.exit(f"{log.read()}\nfailed: {' '.join(command)}")
+    missed = Result(seconds, False, steps, score_of(returns) if returns else None)
+    return results + [missed] * (len(goals) - len(results))
+
+
+def score_of(returns: list[float]) -> float:
+    return fmean(returns[-EPISODES:])
+
+
+def new_rows(path: Path, position: int) -> tuple[list[dict], int]:
+    """The whole lines after this position, and the position after them."""
+    if not path.exists():
+        return [], position
+    with path.open("rb") as file:
+        file.seek(position)
+        lines = file.read().split(b"\n")[:-1]
+    return list(map(json.loads, lines)), position + sum(len(line) + 1 for line in lines)
+
+
+class Runs:
+    """Each is run once, and then remembered in a file."""
+
+    def __init__(self, out: Path, peers_python: str) -> None:
+        self._out, self._peers_python = out, peers_python
+        self._known = json.loads(out.read_text()) if out.exists() else {}
+        out.parent.mkdir(parents=True, exist_ok=True)
+
+    def results(self, task: Task, who: str, seed: int, limit: float) -> list[Result]:
+        """For the task's goal, and for any further one."""
+        name, goals = f"{task.env_id} {who} {seed}", [task.goal]
+        if who == task.command and task.further_goal is not None:
+            goals.append(task.further_goal)
+        known = [Result(**fields) for fields in self._known.get(name, [])]
+        if not known or not (known[0].has_reached or known[0].seconds >= limit):
+            with tempfile.TemporaryDirectory() as folder:
+                command = self._command(task, who, seed, f"{folder}/run")
+                known = watch(command, Path(folder), goals, limit)
+            self._known[name] = [result._asdict() for result in known]
+            self._out.write_text(json.dumps(self._known, indent=1))
+        print(name, *known, file=sys.stderr, flush=True)
+        return known
+
+    def _command(self, task: Task, who: str, seed: int, run_dir: str) -> list[str]:
+        if who == task.command:
+            script, *flags = f"{who} --env-id {task.env_id} --seed {seed}".split()
+            return [sys.executable, str(ROOT / script), *flags, "--run-dir", run_dir]
+        peer = str(ROOT / "benchmarks/zoo_peer.py")
+        return [self._peers_python, peer, *who.split(), task.env_id, str(seed), run_dir]
+
+
+def median_seconds(results: list[Result]) -> float:
+    return median(result.seconds if result.has_reached else math.inf for result in results)
+
+
+def faster_peer(runs: Runs, task: Task, seed: int, limit: float) -> str:
+    ranks = {}
+    for peer in task.peers:
+        (result,) = runs.results(task, peer, seed, limit)
+        progress = -math.inf if result.score is None else result.score
+        ranks[peer] = (0, result.seconds) if result.has_reached else (1, -progress)
+        limit = min(limit, result.seconds) if result.has_reached else limit
+    return min(ranks, key=ranks.__getitem__)
+
+
+def measure(runs: Runs, name: str, seeds: list[int], cutoff: float, peer_seeds: int) -> float:
+    """Prints the task's row. Returns the ratio, or the least that it can be."""
+    task = TASKS[name]
+    ours = median_seconds([runs.results(task, task.command, seed, OUR_LIMIT)[0] for seed in seeds])
+    if ours == math.inf:
+        sys.exit(f"{task.command} did not reach {task.goal} on {name} with most seeds")
+    limit, results, seeds = cutoff * ours, list[Result](), seeds[:peer_seeds]
+    peer = faster_peer(runs, task, seeds[0], limit)
+    for seed in seeds:
+        if sum(not result.has_reached for result in results) <= len(seeds) // 2:  # else it is known
+            results += runs.results(task, peer, seed, limit)
+    over = "over " * (median_seconds(results) == math.inf)
+    theirs = limit if over else median_seconds(results)
+    cells = [name, f"{task.goal:,}", task.command, f"{ours:.0f}", peer.replace(SB3, "SB3")]
+    print(
+        "", *cells, f"{over}{theirs:.0f}", f"{over}{theirs / ours:.1f}x", "", sep=" | ", flush=True
+    )
+    return theirs / ours
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--peers-python", type=os.path.abspath, default=sys.executable)
+    parser.add_argument("--tasks", choices=TASKS, nargs="+", default=list(TASKS))
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    for flag, kind, default, meaning in [
+        ("--cutoff", float, 10, "stop a peer at this multiple of our median"),
+        ("--peer-seeds", int, 3, "how many of the seeds a peer runs"),
+    ]:
+        meaning += "; one number for all tasks, or one for each"
+        parser.add_argument(flag, type=kind, nargs="+", default=[default], help=meaning)
+    parser.add_argument("--out", type=Path, default=Path("runs/benchmarks/time_to_score.json"))
+    options = parser.parse_args(argv)
+    count = len(options.tasks)
+    limits = [
+        given * count if not given[1:] else given for given in (options.cutoff, options.peer_seeds)
+    ]
+    if any(len(given) != count or not min(given) > 0 for given in limits):
+        parser.error("--cutoff and --peer-seeds need a number above 0, or one for each of --tasks")
+
+    runs = Runs(options.out, options.peers_python)
+    print_machine()
+    print("| Task | Score | Command | Seconds | Faster peer | Its seconds | Ratio |")
+    print("|---|---|---|---|---|---|---|")
+    tasks = zip(options.tasks, *limits, strict=True)
+    ratios = [measure(runs, name, options.seeds, *its_limits) for name, *its_limits in tasks]
+    print(f"Geometric mean: at least {geometric_mean(ratios):.2f}x. Worst: {min(ratios):.2f}x.")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
