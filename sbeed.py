@@ -1,6 +1,7 @@
 """SBEED (Dai et al. 2018): the smoothed Bellman error of trajectories, as a saddle point.
 
     python sbeed.py --env-id Pendulum-v1
+    python sbeed.py --env-id Hopper-v4 --preset mujoco
 
 What it takes to make it learn, the departures from the paper and the results are in docs/sbeed.md.
 """
@@ -20,7 +21,7 @@ import optax
 from flax import struct
 from jax.scipy.special import ndtr, ndtri
 
-from frugalrl import Count, Envs, Fraction, Inputs, Layout, Positive, Spec, Step, Whole
+from frugalrl import Count, Envs, Fraction, Inputs, Layout, NonNegative, Positive, Spec, Step, Whole
 from replay import Replay, Sequences
 
 
@@ -46,6 +47,10 @@ class Args(frugalrl.OffPolicyArgs):
     """the discount"""
     entropy_lambda: Positive = 0.1
     """lambda: the reward for a unit of entropy, which smooths the Bellman equation"""
+    kl_weight: NonNegative = 0.0
+    """the price of a unit of log-ratio to the lagged policy, which keeps steps short; 0 for none"""
+    lag_rate: Fraction = 0.05
+    """how far the lagged policy moves towards the policy at each update"""
     eta: Fraction = 0.5
     """how much of the variance the dual takes out of the loss; 1 leaves no bias"""
     n_step: Annotated[int, frugalrl.Range(1, 1000, "from 1 to 1000")] = 10
@@ -71,7 +76,21 @@ class Args(frugalrl.OffPolicyArgs):
     """transitions in the replay; once the early, varied ones leave it, the policy can collapse"""
 
 
-PRESETS: dict[str, dict[str, Any]] = {}
+PRESETS: dict[str, dict[str, Any]] = {
+    "mujoco": dict(  # short steps from a lagged policy, on the newest transitions
+        total_timesteps=1_000_000,
+        gamma=0.99,
+        entropy_lambda=0.02,
+        kl_weight=30.0,
+        eta=0.1,
+        n_step=16,
+        policy_lr=3e-4,
+        value_lr=1e-3,
+        batch_size=128,
+        updates_per_step=1 / 32,
+        buffer_size=8_000,
+    ),
+}
 MAX_STD = 3.0  # where actions range from -1 to 1
 ILLEGAL_LOGIT = -1e9
 
@@ -185,6 +204,7 @@ class State(struct.PyTreeNode):
     value_params: Any
     dual_params: Any
     opt_state: optax.OptState
+    lagged_params: Any  # of the policy, or None without --kl-weight
 
 
 def obs_at(batch: Sequences, steps: Any) -> Any:
@@ -227,17 +247,25 @@ def init_state(args: Args, spec: Spec) -> State:
         value_params=value_params,
         dual_params=dual_params,
         opt_state=make_optimizer(args, 0).init((params, value_params, dual_params)),
+        lagged_params=params if args.kl_weight else None,
     )
 
 
-def sbeed_loss(params: Any, args: Args, model: Model, batch: Sequences) -> tuple[jax.Array, Any]:
+def sbeed_loss(
+    params: Any, args: Args, model: Model, batch: Sequences, lagged_params: Any = None
+) -> tuple[jax.Array, Any]:
     """Its gradient is the objective's for the policy and the value, and the dual loss's for rho."""
     policy_params, value_params, dual_params = params
-    policy = model.replace(params=policy_params).distribution(obs_at(batch, slice(-1)))
+    obs = obs_at(batch, slice(-1))
+    policy = model.replace(params=policy_params).distribution(obs)
     log_probs = policy.log_prob(batch.actions)  # [batch, k]
+    rewards = batch.rewards - args.entropy_lambda * log_probs
+    if lagged_params is not None:
+        lagged = model.replace(params=lagged_params).distribution(obs)
+        rewards -= args.kl_weight * (log_probs - lagged.log_prob(batch.actions))
     discounts = batch.mask * args.gamma ** jnp.arange(args.n_step)[None]
     first, last = values(args, model, value_params, obs_at(batch, np.array([0, -1]))).T
-    deltas = jnp.sum(discounts * (batch.rewards - args.entropy_lambda * log_probs), axis=1)
+    deltas = jnp.sum(discounts * rewards, axis=1)
     deltas += jnp.where(batch.terminated, 0, args.gamma ** batch.mask.sum(axis=1) * last)
 
     # The dual learns only what rho adds to the value, so it need not chase the value's changes.
@@ -261,9 +289,13 @@ def sbeed_loss(params: Any, args: Args, model: Model, batch: Sequences) -> tuple
 def update(args: Args, state: State, batch: Sequences, progress: float) -> tuple[State, Any]:
     """`progress` goes from 0 to 1 over the run."""
     params = state.model.params, state.value_params, state.dual_params
-    grads, metrics = jax.grad(sbeed_loss, has_aux=True)(params, args, state.model, batch)
+    gradient = jax.grad(sbeed_loss, has_aux=True)
+    grads, metrics = gradient(params, args, state.model, batch, state.lagged_params)
     updates, opt_state = make_optimizer(args, progress).update(grads, state.opt_state)
     policy_params, value_params, dual_params = optax.apply_updates(params, updates)
+    if args.kl_weight:
+        lagged_params = optax.incremental_update(policy_params, state.lagged_params, args.lag_rate)
+        state = state.replace(lagged_params=lagged_params)
     state = state.replace(
         model=state.model.replace(params=policy_params),
         value_params=value_params,

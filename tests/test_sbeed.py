@@ -56,6 +56,27 @@ def test_the_loss_by_hand():
     assert metrics["losses/objective"] == pytest.approx(bellman_error - dual_loss / 4, rel=1e-5)
 
 
+def test_the_lagged_policy_prices_each_step_by_its_log_ratio():
+    flags = dict(gamma=0.5, entropy_lambda=1e-9, kl_weight=2.0, n_step=2)
+    args = sbeed.Args(hidden_sizes=(), **flags)
+    model = sbeed.init_state(args, DISCRETE).model
+    params = linear([[0, 0]], [0, math.log(3)]), linear([[0]], [0]), linear([[0]] * 5, [0])
+    even = linear([[0, 0]], [0, 0])
+    rare, likely = -2 * math.log(1 / 2), -2 * math.log(3 / 2)
+    deltas = np.array([1 + rare + (2 + likely) / 2, 3 + likely, 1 + rare])
+    _, metrics = sbeed.sbeed_loss(params, args, model, BATCH, even)
+    assert metrics["losses/bellman_error"] == pytest.approx(np.mean(deltas**2), rel=1e-5)
+
+
+def test_the_lagged_policy_follows_by_its_rate():
+    flags = dict(lag_rate=0.25, policy_lr=0.1, batch_size=3, updates_per_call=1)
+    args = sbeed.Args(hidden_sizes=(), n_step=2, **flags)
+    state, _ = sbeed.update(args, sbeed.init_state(args, DISCRETE), BATCH, 0.0)
+    moved, lagged = (ravel_pytree(x)[0] for x in (state.model.params, state.lagged_params))
+    np.testing.assert_allclose(np.abs(moved), 0.1, rtol=1e-4)  # Adam's first step, from 0
+    np.testing.assert_allclose(lagged, moved / 4, rtol=1e-5)
+
+
 def test_the_gradients_are_those_of_the_saddle_point():
     args = sbeed.Args(hidden_sizes=(3,), n_step=2, gamma=0.9, eta=0.7, value_scale=2.0)
     rng = np.random.default_rng(0)
