@@ -23,6 +23,7 @@ import optax
 from flax import struct
 
 from frugalrl import Count, Envs, Fraction, NonNegative, Positive, Spec, Step, UsageError, Whole
+from replay import Replay
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +94,19 @@ class Args(frugalrl.AlgorithmArgs):
     keep_highscore: bool = False
     """a highscore has to beat all of the worker's games, and not only the game so far"""
 
+    self_imitation: bool = False
+    """keep the lives that scored, and imitate their steps that did better than expected"""
+    imitation_batch_size: frugalrl.Size = 32
+    """kept steps that join each update"""
+    imitation_vf_coef: NonNegative = 0.01
+    """weight of the value loss on those steps"""
+    trail_length: frugalrl.Size = 400
+    """a longer life is cut into trails of this many steps, and each is kept if it scored"""
+    buffer_size: frugalrl.Size = 100_000
+    """steps that are kept"""
+    priority_alpha: Annotated[float, frugalrl.Range(0.01, 1, "from 0.01 to 1")] = 0.6
+    """sample them in proportion to their advantage ** alpha"""
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if not len(self.conv_channels) == len(self.conv_kernels) == len(self.conv_strides):
@@ -110,6 +124,13 @@ PUBLISHED = dict(
 PRESETS: dict[str, dict[str, Any]] = {
     "itsukara": dict(PUBLISHED, num_workers=8),
     "bellemare": dict(PUBLISHED, num_workers=16, density_model="cts", history_length=0),
+    "montezuma": dict(
+        total_timesteps=10_000_000,
+        max_episode_steps=4_500,
+        sticky_actions=0.25,
+        history_length=0,
+        self_imitation=True,
+    ),
     "gpu": dict(num_envs=32),
 }
 ILLEGAL_LOGIT = -1e9  # its chance is 0, and unlike minus infinity it leaves the entropy finite
@@ -232,6 +253,24 @@ def a3c_loss(params: Any, args: Args, model: Model, batch: Batch) -> tuple[jax.A
 @frugalrl.jit_update(donate=False)
 def gradients(args: Args, state: State, batch: Batch) -> tuple[Any, dict[str, jax.Array]]:
     return jax.grad(a3c_loss, has_aux=True)(state.model.params, args, state.model, batch)
+
+
+def imitation_loss(params: Any, args: Args, model: Model, batch: Any) -> tuple[jax.Array, Any]:
+    """Self-imitation (Oh et al. 2018). Only steps whose return is above the value count."""
+    logits, values = model.replace(params=params).outputs(batch.obs)
+    log_probs, returns = nn.log_softmax(logits), batch.rewards
+    advantages = jax.lax.stop_gradient(jnp.clip(returns - values, 0, 1))
+    chosen = log_probs[jnp.arange(len(values)), batch.actions]
+    policy_loss = -advantages @ chosen
+    value_loss = -advantages @ values  # its gradient is that of half the squared advantage
+    return policy_loss + args.imitation_vf_coef * value_loss, advantages
+
+
+@partial(jax.jit, static_argnames="args")
+def with_imitation(args: Args, model: Model, grads: Any, batch: Any) -> tuple[Any, jax.Array]:
+    """A worker's gradient plus that of the kept steps, and their advantages."""
+    more, advantages = jax.grad(imitation_loss, has_aux=True)(model.params, args, model, batch)
+    return jax.tree.map(jnp.add, grads, more), advantages
 
 
 @frugalrl.jit_update(donate=False)  # workers still read the old state
@@ -372,6 +411,7 @@ class Worker:
     scores: np.ndarray  # [envs], of the games so far
     highscores: np.ndarray  # [envs], likewise
     histories: list[deque[Any]]  # of each environment: observation, action and reward
+    trails: list[list[Any]]  # likewise for self-imitation, with whether the step scored
     room_steps: np.ndarray  # in each room of Montezuma's Revenge, for the logs alone
     best_score: float = 0.0
 
@@ -394,6 +434,7 @@ def init_worker(args: Args, envs: Envs, index: int) -> Worker:
         scores=np.zeros(envs.num_envs),
         highscores=np.zeros(envs.num_envs),
         histories=[deque(maxlen=args.history_length) for _ in range(envs.num_envs)],
+        trails=[[] for _ in range(envs.num_envs)],
         room_steps=np.zeros(256, np.int64),
     )
 
@@ -412,7 +453,8 @@ def play(args: Args, envs: Envs, model: Model, worker: Worker, is_last: bool) ->
     worker.best_score = max(worker.best_score, float(worker.scores.max()))
 
     next_values = np.zeros(envs.num_envs, np.float32)
-    if is_last or is_highscore.any() or new.truncated.any():
+    ends_a_trail = args.self_imitation and envs.lost_life.any()
+    if is_last or is_highscore.any() or new.truncated.any() or ends_a_trail:
         next_values = np.where(new.terminated, 0, model.outputs(new.next_obs)[1])
     return Played(new, next_values, is_highscore, envs.lost_life)
 
@@ -450,20 +492,45 @@ def make_samples(args: Args, worker: Worker, played: list[Played], rewards: Any)
     return samples
 
 
+def scoring_trails(args: Args, worker: Worker, played: list[Played], rewards: Any) -> list[Any]:
+    """The trails that ended in these steps and had scored, as arguments for the replay's `add`."""
+    kept = []
+    for t, env in np.ndindex(rewards.shape):
+        (step, next_values, _, lost_life), trail = played[t], worker.trails[env]
+        seen, following = jax.tree.map(itemgetter(env), (step.obs, step.next_obs))
+        trail.append((seen, step.actions[env], rewards[t, env], step.rewards[env] > 0))
+        is_full = len(trail) >= args.trail_length and t == len(played) - 1
+        if not (is_full or lost_life[env] or step.terminated[env] or step.truncated[env]):
+            continue
+        obs, actions, paid, scored = zip(*trail, strict=True)
+        trail.clear()
+        if any(scored):
+            no_ends, end_values = [False] * len(paid), [next_values[env]] * len(paid)
+            returns = discounted(paid, args.gamma, no_ends, end_values)
+            next_obs, streams = (*obs[1:], following), [0] * len(paid)
+            kept.append((stack(obs), actions, returns, stack(next_obs), no_ends, no_ends, streams))
+    return kept
+
+
+def stack(rows: Any) -> Any:
+    return jax.tree.map(lambda *leaves: np.array(leaves), *rows)
+
+
 def in_batches(samples: list[Sample], size: int) -> list[Batch]:
     """Padded to one size, so that no number of samples causes a compilation."""
     padded = samples + samples[:1] * (-len(samples) % size)
-    obs, actions, returns = jax.tree.map(lambda *rows: np.array(rows), *padded)
+    obs, actions, returns = stack(padded)
     weights = np.arange(len(padded)) < len(samples)
     whole = Batch(obs, actions.astype(np.int32), returns, weights.astype(np.float32))
     parts = [slice(start, start + size) for start in range(0, len(padded), size)]
     return [jax.tree.map(itemgetter(part), whole) for part in parts]
 
 
-def work(args: Args, envs: Envs, state: State, worker: Worker) -> tuple[Any, Any, int, Any]:
-    """Play with these weights. Returns their gradient, some frames, their age, and metrics."""
+def work(args: Args, envs: Envs, state: State, worker: Worker) -> tuple[Any, ...]:
+    """Play with these weights. Returns their gradient, some frames, their age, trails, metrics."""
     for env in np.flatnonzero(envs.new_games):
         worker.histories[env].clear()
+        worker.trails[env].clear()
     last = args.num_steps - 1
     played = [play(args, envs, state.model, worker, t == last) for t in range(args.num_steps)]
     bonuses = bonuses_of(args, envs, worker, played)
@@ -477,7 +544,8 @@ def work(args: Args, envs: Envs, state: State, worker: Worker) -> tuple[Any, Any
     metrics = {name: float(total) / len(samples) for name, total in sums.items()}
     metrics["charts/bonus"] = bonuses.mean()
     metrics["charts/highscore_samples"] = len(samples) / rewards.size - 1
-    return grads, played[0].step.obs, int(state.updates), metrics
+    trails = scoring_trails(args, worker, played, rewards) if args.self_imitation else []
+    return grads, played[0].step.obs, int(state.updates), trails, metrics
 
 
 def gauges(args: Args, workers: list[Worker], updates: int) -> dict[str, float]:
@@ -509,8 +577,22 @@ def example_batch(args: Args, spec: Spec) -> tuple[Batch, int]:
     return Batch(spec.obs, spec.action, number, number), args.num_steps * args.num_envs
 
 
+def make_replay(args: Args, spec: Spec) -> Replay | None:
+    """Of the trails that scored. Each step's reward there is its whole discounted return."""
+    if not args.self_imitation:
+        return None
+    return Replay(
+        args.buffer_size,
+        spec.obs,
+        alpha=args.priority_alpha,
+        batch_size=args.imitation_batch_size,
+        seed=args.seed,
+    )
+
+
 ALGORITHM = frugalrl.Algorithm(
     make_envs=make_envs,
+    make_store=make_replay,
     init_state=init_state,
     update=update,
     policy=policy,
@@ -522,10 +604,19 @@ def train(args: Args) -> None:
     with frugalrl.open_run(args, ALGORITHM) as run:
         state = run.state(init_state)  # new, or from the checkpoint
         workers = run.workers(init_worker, work)
+        if (replay := make_replay(args, run.spec)) is not None:
+            run.store("replay", replay)
 
         while run.keep_going(state):  # logs, evaluates and saves when it is time to
-            grads, obs, updates_then, metrics = workers.collect(state)  # of the first to finish
+            grads, obs, updates_then, trails, metrics = workers.collect(state)  # the first to end
             run.log(metrics | {"charts/staleness": run.updates - updates_then})
+            if replay is not None:
+                for trail in trails:
+                    replay.add(*trail)
+                for batch in replay.batches(1 if len(replay) else 0):
+                    grads, advantages = with_imitation(args, state.model, grads, batch)
+                    replay.update_priorities(batch.indices, advantages)
+                    run.log({"charts/imitation_advantage": np.mean(advantages)})
             state = update(args, state, grads, obs)
             run.log(gauges(args, list(workers), run.updates), average=False)
 

@@ -6,6 +6,7 @@ import json
 import threading
 from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pytest
 from helpers import column, contents, evaluate, parse, rows, summary, train, train_until
@@ -47,6 +48,17 @@ def test_four_workers_learn_to_catch_without_compiling_for_histories(capsys):
     assert max(column(run, "charts/staleness")) > 1
     evaluate(f"--evaluate {run} --eval-episodes 50", a3c)
     assert json.loads(capsys.readouterr().out.splitlines()[-1])["mean"] > 0.7
+
+
+def test_self_imitation_alone_learns_to_catch(monkeypatch):
+    def no_gradients(args, state, batch):
+        return jax.tree.map(np.zeros_like, state.model.params), {}
+
+    monkeypatch.setattr(a3c, "gradients", no_gradients)
+    more = "--self-imitation --bonus-beta 0 --buffer-size 2000 --learning-rate 3e-3 --num-workers 1"
+    run = train(f"{CATCH} {more} --total-timesteps 24000", script=a3c)
+    scores = column(run, "charts/episodic_return")
+    assert np.mean(scores[:100]) < -0.3 < 0.5 < np.mean(scores[-200:])
 
 
 def test_workers_step_at_the_same_time(monkeypatch):

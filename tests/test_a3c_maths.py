@@ -240,6 +240,48 @@ def test_a_history_has_its_length_and_ends_at_a_lost_life():
     ]
 
 
+def test_the_imitation_loss_and_its_gradient_by_hand():
+    def model(params):
+        return SimpleNamespace(outputs=lambda _: params)
+
+    logits, values = np.log([[0.25, 0.75], [0.5, 0.5], [0.9, 0.1]]), np.array([1.0, 2.0, 7.0])
+    batch = SimpleNamespace(obs=None, actions=np.array([1, 0, 0]), rewards=np.array([1.5, 9, 6]))
+    args = parse("--imitation-vf-coef 0.1", a3c)
+    (by_logits, by_values), advantages = jax.grad(a3c.imitation_loss, has_aux=True)(
+        (logits, values), args, SimpleNamespace(replace=model), batch
+    )
+    assert advantages.tolist() == [0.5, 1, 0]
+    np.testing.assert_allclose(by_logits, [[0.125, -0.125], [-0.5, 0.5], [0, 0]], atol=1e-6)
+    np.testing.assert_allclose(by_values, [-0.05, -0.1, 0], atol=1e-6)
+
+
+def trails_of(rounds, flags=""):
+    """The kept steps with their returns. `$` scores, `x` loses a life and `.` only gets a bonus.
+
+    Each step pays 1 with its bonus, gamma is 0.5 and every value is 4, as in `samples_of`.
+    """
+    args = parse(f"--env-id tiny_envs:Const-v0 --bonus-beta 0 --gamma 0.5 {flags}", a3c)
+    with a3c.make_envs(args, num_envs=1, seed=0) as envs:
+        worker = a3c.init_worker(args, envs, 0)
+    no, time, kept = np.zeros(1, bool), iter(range(100)), []
+    for marks in rounds:
+        played = []
+        for mark, now in zip(marks, time, strict=False):
+            step = Step(np.array([now]), [0], [mark == "$"], np.array([now + 1]), no, no, [])
+            played.append(a3c.Played(step, np.full(1, 4.0), no, lost_life=[mark == "x"]))
+        kept += a3c.scoring_trails(args, worker, played, np.ones((len(marks), 1)))
+    return [list(zip(obs, returns, strict=True)) for obs, _, returns, *_ in kept]
+
+
+def test_only_lives_that_scored_are_kept_and_each_as_one_return():
+    assert trails_of([".x.", "$..", "x.x", "$.."]) == [worth(2, 3, 4, 5, 6)]
+
+
+def test_a_long_life_is_cut_where_a_round_ends():
+    trails = trails_of(["$..", "...", "...", "...", "$x"], "--trail-length 4")
+    assert trails == [worth(*range(6)), worth(12, 13)]
+
+
 @pytest.mark.parametrize("count", [1, 4, 5, 11])
 def test_batches_have_one_size_and_hold_each_sample_once(count):
     batches = a3c.in_batches([(np.full(2, n), n % 2, np.float32(n)) for n in range(count)], 4)

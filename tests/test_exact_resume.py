@@ -43,6 +43,10 @@ DQN_WALK = f"{WALK} {TINY} --num-envs 4 --eval-episodes 0"
 CASES = {
     "dqn": (dqn, f"{STICKY} --learning-starts 64 --buffer-size 300 --prioritized-replay"),
     "a3c": (a3c, f"{STICKY} --num-workers 1"),
+    "a3c-imitation": (
+        a3c,
+        f"{STICKY} --num-workers 1 --self-imitation --imitation-batch-size 4 --trail-length 40",
+    ),
     "ppo": (ppo, f"{WALK} --num-envs 4 --num-steps 16 --mlp-sizes 8 --recurrent --memory-size 8"),
     "ppo_continuous": (
         ppo_continuous,
