@@ -41,7 +41,7 @@ CASES = {
     "td3": (td3, "Lopsided", "--no-structured-obs"),
     "sac": (sac, "Lopsided", ""),
     "sbeed": (sbeed, "Masked", ""),
-    "rainbow": (rainbow, "MaskedPicture", "--frame-size 16"),
+    "rainbow": (rainbow, "MaskedPicture", ""),
     "td7": (td7, "Lopsided", ""),
 }
 each_case = pytest.mark.parametrize("case", CASES)

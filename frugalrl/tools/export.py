@@ -89,7 +89,7 @@ def _converted(greedy: Greedy) -> Any:
     """Traced for one observation and then mapped, as scripts ask for a batch's `len`."""
     narrow = jax.dtypes.canonicalize_dtype
     row = {name: jnp.zeros((1, *x.shape), narrow(x.dtype)) for name, x in greedy.inputs.items()}
-    program = _without_empty_parts(_traced(greedy, row))
+    program = _without_max_pools(_without_empty_parts(_traced(greedy, row)))
 
     def of_one(*arrays: Any) -> list[Any]:
         named = {name: array[None] for name, array in zip(row, arrays, strict=True)}
@@ -134,6 +134,33 @@ def _without_empty_parts(program: Any) -> Any:
         parts = [part for part in equation.invars if equation.primitive.name == "concatenate"]
         filled = [part for part in parts if part.aval.size]
         return equation.replace(invars=filled) if filled else equation
+
+    equations = list(map(mended, program.jaxpr.eqns))
+    return program.replace(jaxpr=program.jaxpr.replace(eqns=equations))
+
+
+def _without_max_pools(program: Any) -> Any:
+    """jax2onnx would pool over all of an array's axes, and ONNX Runtime takes three at most."""
+
+    def mended(equation: Any) -> Any:
+        if equation.primitive.name != "reduce_window_max":
+            return equation
+        settings, result = equation.params, equation.outvars[0].aval
+        if max(settings["base_dilation"] + settings["window_dilation"]) > 1:
+            return equation
+
+        def max_of_windows(x: jax.Array) -> jax.Array:
+            windows = settings["window_dimensions"], settings["window_strides"], settings["padding"]
+            for axis, (size, stride, (before, _)) in enumerate(zip(*windows, strict=True)):
+                if size > 1 or stride > 1:
+                    starts = np.arange(result.shape[axis]) * stride - before
+                    # For a maximum, the edge once more is as good as padding.
+                    places = np.clip(starts[:, None] + np.arange(size), 0, x.shape[axis] - 1)
+                    x = jnp.take(x, places, axis, mode="clip").max(axis + 1)
+            return x
+
+        (call,) = jax.make_jaxpr(jax.jit(max_of_windows))(equation.invars[0].aval).eqns
+        return call.replace(invars=equation.invars, outvars=equation.outvars)
 
     equations = list(map(mended, program.jaxpr.eqns))
     return program.replace(jaxpr=program.jaxpr.replace(eqns=equations))
