@@ -37,7 +37,8 @@ def random_steps(count):
 def all_batches(kept_bytes, route, sequences):
     replay = Replay(60, SPEC, batch_size=8, n_step=2, sequences=sequences, seed=0)
     if kept_bytes is not None:
-        replay_device.attach(replay, {(name,): kept_bytes for name in SPEC if kept_bytes})
+        kept = {(name,): kept_bytes for name in SPEC if kept_bytes}
+        replay_device.attach(replay, kept, devices.free_device_memory)
     replay.keep_in(f"files-{kept_bytes}")
     steps, batches = list(random_steps(60)), []
     for start in range(0, 60, 4):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from frugalrl import errors
-from frugalrl.compute import updates
+from frugalrl.compute import devices, updates
 from frugalrl.envs import Envs, Episode
 from frugalrl.envs.making import check_room_for
 from frugalrl.errors import UsageError
@@ -148,7 +148,7 @@ class TrainingRun:
             store.timer = partial(timing.timed, "replay")
             self._life.metric_sources.append(partial(_metrics_of, name, store))
         if self._kept_frames is not None and hasattr(store, "_for_the_device"):
-            replay_device.attach(store, self._kept_frames)
+            replay_device.attach(store, self._kept_frames, devices.free_device_memory)
             self._kept_frames = {}  # the plan has room for one replay
         self._saver.add_store(name, saved)
         try:

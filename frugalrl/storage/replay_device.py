@@ -15,7 +15,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from frugalrl.compute import devices
 from frugalrl.errors import warn
 from frugalrl.storage import replay_forecast
 from frugalrl.storage.replay_layout import in_one_array
@@ -35,12 +34,13 @@ def sizes_for(trial: Any, transitions: int, streams: int) -> Sizes:
     return sizes
 
 
-def attach(replay: Any, kept: Sizes) -> None:
+def attach(replay: Any, kept: Sizes, free_memory: Callable[[], int | None]) -> None:
     """The pictures that are not `kept` are sent for each batch."""
     pictures = _pictures(replay)
     for path, frames in pictures.items():
         if path in kept:
-            frames.on_device = KeptFrames(frames.faster_reader, kept[path] // frames.frame_bytes)
+            count = kept[path] // frames.frame_bytes
+            frames.on_device = KeptFrames(frames.faster_reader, count, free_memory)
 
     @contextmanager
     def for_the_device() -> Iterator[None]:
@@ -60,8 +60,8 @@ def attach(replay: Any, kept: Sizes) -> None:
 class KeptFrames:
     """The copy is made at the first read, and follows each new frame from then on."""
 
-    def __init__(self, host_reader: Any, count: int) -> None:
-        self._host_reader, self._count = host_reader, count
+    def __init__(self, host_reader: Any, count: int, free_memory: Callable[[], int | None]) -> None:
+        self._host_reader, self._count, self._free_memory = host_reader, count, free_memory
         self._array: jax.Array | None = None  # [count, the numbers of a frame]
         self._streams = 0  # the fewest frames that have come together
 
@@ -86,7 +86,7 @@ class KeptFrames:
             needed = len(frames.previous) * frames.block_length
             if needed > self._count:  # episodes are shorter than they were in the plan
                 self._count = math.ceil(_ROOM_TO_GROW * needed)
-                free = devices.free_device_memory()
+                free = self._free_memory()
                 if free is not None and self._count * frames.frame_bytes > free:
                     return None
             shape = self._count, frames.frame_bytes // frames.dtype.itemsize
