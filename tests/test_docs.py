@@ -59,7 +59,7 @@ def test_the_page_on_using_a_policy_runs():
     for example, names in zip(examples, (loop, atari, onnx), strict=True):
         exec(example.replace("1000", "50"), names)
     assert loop["q_values"].argmax() == loop["action"]
-    assert atari["agent"].obs.shape == (4, 4, 84, 84)
+    assert atari["agent"].obs.shape == (4, 4, 42, 42)
     atari.clear()  # or ale-py reports a leak at the exit
     assert onnx["actions"].shape == (5,)
     assert len(list(Path("runs").iterdir())) == 3

@@ -69,7 +69,7 @@ def test_the_lagged_policy_prices_each_step_by_its_log_ratio():
 
 
 def test_the_lagged_policy_follows_by_its_rate():
-    flags = dict(lag_rate=0.25, policy_lr=0.1, batch_size=3, updates_per_call=1)
+    flags = dict(kl_weight=1.0, lag_rate=0.25, policy_lr=0.1, batch_size=3, updates_per_call=1)
     args = sbeed.Args(hidden_sizes=(), n_step=2, **flags)
     state, _ = sbeed.update(args, sbeed.init_state(args, DISCRETE), BATCH, 0.0)
     moved, lagged = (ravel_pytree(x)[0] for x in (state.model.params, state.lagged_params))

@@ -110,7 +110,7 @@ def test_a_second_ctrl_c_does_not_wait_for_a_compilation():
 
 @pytest.mark.parametrize(
     "script",
-    ["dqn_atari", "a3c_pseudocount", "ppo", "ppo_continuous", "ddpg", "td3", "sac", "sbeed"],
+    sorted({path.stem for path in ROOT.glob("*.py")} - {"replay", "sweep", "report"}),
 )
 def test_ctrl_c_in_a_collection_during_the_imports_is_not_lost(script):
     Path("flax").mkdir()

@@ -33,9 +33,11 @@ import ddpg
 import dqn_atari as dqn
 import ppo
 import ppo_continuous
+import rainbow_atari
 import sac
 import sbeed
 import td3
+import td7
 from frugalrl import UsageError
 from frugalrl.compute import jax_settings, machine
 from frugalrl.tools.reports import reading
@@ -203,7 +205,9 @@ def test_a_disk_with_no_locks_gets_a_warning(monkeypatch, capsys):
     assert capsys.readouterr().err.count("run cannot be locked") == 2
 
 
-@pytest.mark.parametrize("script", [dqn, a3c, ppo, ppo_continuous, ddpg, td3, sac, sbeed])
+@pytest.mark.parametrize(
+    "script", [dqn, rainbow_atari, a3c, ppo, ppo_continuous, ddpg, td3, td7, sac, sbeed]
+)
 def test_an_absurd_size_is_refused_by_its_name(script):
     absurd = {
         "batch_size": "1e12",
