@@ -78,7 +78,7 @@ class Args(frugalrl.OffPolicyArgs):
 
 PRESETS: dict[str, dict[str, Any]] = {
     "mujoco": dict(  # short steps from a lagged policy, on the newest transitions
-        total_timesteps=1_000_000,
+        total_timesteps=2_000_000,
         gamma=0.99,
         entropy_lambda=0.02,
         kl_weight=30.0,
