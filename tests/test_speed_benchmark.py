@@ -80,3 +80,18 @@ def test_the_time_to_a_score_is_set_against_the_faster_peers_median(
     monkeypatch.setitem(time_to_score.TASKS, "task", task)
     time_to_score.measure(Known(), "task", [0, 1, 2], cutoff, peer_seeds=3)
     assert cells in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("cutoff", "theirs"), [(10, "and 70 s"), (2, "and over 40 s")])
+def test_the_release_races_to_the_further_goal(cutoff, theirs, capsys):
+    seconds = {"ours": [10, 20, 90], time_to_score.RELEASE: [70, 30, 100]}
+
+    class Known:
+        def results(self, task, who, seed, limit):
+            needed = seconds[who][seed]
+            further = time_to_score.Result(min(needed, limit), needed <= limit, 1, 0)
+            return [time_to_score.Result(1, True, 1, 0), further]
+
+    task = time_to_score.Task("Task-v0", 1, "ours", (), further_goal=2)
+    time_to_score.race_release(Known(), task, [0, 1, 2], cutoff)
+    assert f"To 2: 20 s, {theirs} for" in capsys.readouterr().out
