@@ -5,7 +5,6 @@ python benchmarks/continuous_learning.py pendulum --seeds 1 2 3
 python benchmarks/continuous_learning.py ddpg-cheetah
 python benchmarks/continuous_learning.py early-cheetah
 python benchmarks/continuous_learning.py sbeed --seeds 1 2 3
-python benchmarks/continuous_learning.py sbeed-mujoco
 """
 
 import argparse
@@ -50,10 +49,6 @@ CASES = {
     "sbeed": [
         Case(f"sbeed-{task}", "sbeed", f"--env-id {task}-{version} --eval-episodes 100", 0)
         for task, version in (("Pendulum", "v1"), ("InvertedPendulum", "v4"))
-    ],
-    "sbeed-mujoco": [
-        Case(f"sbeed-{task}", "sbeed", f"--env-id {task}-v4 --total-timesteps 1e6", 100)
-        for task in ("HalfCheetah", "Hopper")
     ],
 }
 

@@ -1,6 +1,7 @@
 """Aggregates over tasks, reference scores, tables for a paper, and other libraries' runs."""
 
 import csv
+import json
 import shutil
 import subprocess
 from pathlib import Path
@@ -12,7 +13,7 @@ from made_up_runs import run_report, tasks_in, write_run
 from tensorboardX import SummaryWriter
 
 from frugalrl import UsageError
-from frugalrl.tools.reports import aggregates, formats, references
+from frugalrl.tools.reports import aggregates, formats, our_curves, references
 
 SCORES = [np.array([0.0, 0.2, 0.4, 3.0]), np.array([0.5, 0.7]), np.array([1.0, 1.5])]
 
@@ -161,3 +162,15 @@ def test_runs_of_stable_baselines3_and_cleanrl_stand_beside_ours():
 # What Stable-Baselines3 2.9.2 printed as it wrote the fixture, with this program:
 # PPO("MlpPolicy", "CartPole-v1", n_steps=128, seed=1, verbose=1, tensorboard_log=".").learn(384)
 SB3_PRINTED = [[128, 22], [256, 27.8], [384, 26.1]]
+
+
+def test_our_own_curves_join_the_tasks_that_have_them(capsys):
+    write_run("runs/a", [5.0] * 3, env_id="Hopper-v4")
+    write_run("runs/b", [7.0] * 3, env_id="Maze-v0")
+    table = run_report("runs --eval-episodes 0 --with-ours")
+    kept = json.loads((our_curves.FOLDER / "ppo_continuous-Hopper-v4.json").read_text())
+    (ours,) = [row for row in table if "FrugalRL ppo_continuous" in row.values()]
+    last_scores = [points[-1][2] for points in kept["seeds"].values()]
+    assert float(ours["score"]) == pytest.approx(np.mean(last_scores))
+    assert "no curves of its own for Maze-v0" in "".join(capsys.readouterr())
+    assert len(run_report("runs --eval-episodes 0")) == 2

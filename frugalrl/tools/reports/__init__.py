@@ -15,6 +15,7 @@ class Wishes(NamedTuple):
     at_once: int | None
     labels: dict[str, str]  # the user's name for each of ours
     scales: dict[str, references.Scale]
+    with_ours: bool
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -41,11 +42,18 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="CSV",
         help="a file with the columns env_id, low and high: the returns that count as 0 and 1",
     )
+    parser.add_argument(
+        "--with-ours",
+        "--with_ours",
+        action="store_true",
+        help="add FrugalRL's own learning curves for the report's tasks",
+    )
 
 
 def read_wishes(options: argparse.Namespace) -> Wishes:
     scales = references.read(options.reference_scores) if options.reference_scores else {}
-    return Wishes(options.eval_episodes, options.jobs, dict(options.label), scales)
+    labels = dict(options.label)
+    return Wishes(options.eval_episodes, options.jobs, labels, scales, options.with_ours)
 
 
 def write(folders: Sequence[Path], out: Path, wishes: Wishes) -> bool:

@@ -30,7 +30,7 @@ class Record:
     seconds: dict[str, float]  # by phase
     speed: float
     returns: np.ndarray | None = None  # of its best model, once that has played
-    is_baseline: bool = False  # of another library
+    is_baseline: bool = False  # a curve alone, as of another library
 
 
 def read_all(folders: Sequence[Path]) -> tuple[list[Record], list[str], list[str]]:
@@ -48,7 +48,7 @@ def read_all(folders: Sequence[Path]) -> tuple[list[Record], list[str], list[str
                 runs.append(_read(path))
                 env_ids.add(runs[-1].config["settings"]["env_id"].strip())
             elif (baseline := baselines.read(path, env_ids)) and len(baseline.returns):
-                runs.append(_as_record(path, baseline))
+                runs.append(as_record(path, baseline))
             else:
                 tags = f"{baselines.CLEANRL_TAG} nor {baselines.SB3_TAG}"
                 notes.append(f"Left out {path}: its events have neither {tags}")
@@ -82,7 +82,7 @@ def _is_ours(path: Path) -> bool:
     return (path / config.NAME).exists() and (path / folder.METRICS).exists()
 
 
-def _as_record(path: Path, baseline: baselines.Baseline) -> Record:
+def as_record(path: Path, baseline: baselines.Baseline) -> Record:
     curve, settings = baseline.returns, baseline.settings
     if not baseline.is_smoothed:
         curve[:, 2] = trailing_means(curve[:, 2])

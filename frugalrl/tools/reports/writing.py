@@ -12,6 +12,7 @@ from frugalrl.tools.reports import (
     figures_over_tasks,
     formats,
     grouping,
+    our_curves,
     page,
     playing,
     ranking,
@@ -29,8 +30,14 @@ def write(
     at_once: int | None,
     labels: Mapping[str, str],
     scales: Mapping[str, Scale],
+    with_ours: bool,
 ) -> bool:
     runs, problems, notes = reading.read_all(folders)
+    if with_ours:
+        for env_id in sorted({run.config["settings"]["env_id"].strip() for run in runs}):
+            runs += (ours := our_curves.read([env_id]))
+            if not ours:
+                notes.append(f"FrugalRL has no curves of its own for {env_id}")
     tasks, repeats = grouping.by_task(runs)
     tasks = grouping.renamed(tasks, labels)
     files.make_folder(out, "--out")

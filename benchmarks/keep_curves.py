@@ -1,0 +1,81 @@
+"""Keeps the learning curves of runs in the package, and draws all that are kept.
+
+python benchmarks/keep_curves.py sweeps/ppo --commit abc1234
+
+The runs of a script on a task replace what was kept for them. The picture is that of
+docs/results.md, and `report.py --with-ours` reads the same curves.
+"""
+
+import argparse
+import json
+import math
+from collections import defaultdict
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import numpy as np
+from harness import ROOT
+from matplotlib.ticker import EngFormatter
+
+from frugalrl.storage import files
+from frugalrl.tools.reports import grouping, our_curves, reading
+
+POINTS, COLUMNS = 60, 3
+
+
+def thinned(curve: np.ndarray) -> list[list[float]]:
+    """Evenly spaced in steps, and with the last episode."""
+    steps = np.linspace(curve[0, 0], curve[-1, 0], POINTS)
+    rows = np.unique(np.searchsorted(curve[:, 0], steps, side="right") - 1)
+    points = curve[rows].tolist()
+    return [[int(step), round(seconds), round(mean, 1)] for step, seconds, mean in points]
+
+
+def keep(task: grouping.Task, commit: str) -> None:
+    by_name: dict[str, grouping.Setting] = {}
+    for setting in task.settings:
+        config = setting.runs[0].config
+        name = " ".join(filter(None, [Path(config["script"]).stem, config["settings"]["preset"]]))
+        if by_name.setdefault(name, setting) is not setting:
+            raise SystemExit(f"{name} has several settings on {task.env_id}, and needs one recipe")
+    for name, setting in by_name.items():
+        seeds = {run.config["settings"]["seed"]: thinned(run.curve) for run in setting.runs}
+        kept = {"name": name, "env_id": task.env_id, "commit": commit, "seeds": seeds}
+        path = our_curves.FOLDER / f"{files.safe_name(f'{name}-{task.env_id}')}.json"
+        path.write_text(json.dumps(kept, separators=(",", ":")) + "\n")
+        scores = [points[-1][2] for points in seeds.values()]
+        print(name, task.env_id, dict(zip(seeds, scores, strict=True)), f"{np.mean(scores):,.0f}")
+
+
+def draw(target: Path) -> None:
+    tasks, _ = grouping.by_task(our_curves.read())
+    rows = math.ceil(len(tasks) / COLUMNS)
+    figure, panels = plt.subplots(rows, COLUMNS, figsize=(12, 3 * rows), layout="constrained")
+    colours: dict[str, str] = defaultdict(lambda: f"C{len(colours)}")
+    for panel, task in zip(panels.flat, tasks, strict=False):
+        for setting in task.settings:
+            name = setting.runs[0].config["script"].removeprefix("FrugalRL ")
+            for run in setting.runs:
+                label = name if run is setting.runs[0] else None
+                panel.plot(run.curve[:, 0], run.curve[:, 2], colours[name], lw=1, label=label)
+        panel.set(title=task.env_id, xlabel="steps", ylabel="return")
+        panel.xaxis.set_major_formatter(EngFormatter(sep=""))
+        panel.legend(frameon=False)
+    for panel in panels.flat[len(tasks) :]:
+        panel.remove()
+    figure.savefig(target, dpi=80)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("folders", type=Path, nargs="+", help="runs, or folders that hold runs")
+    parser.add_argument("--commit", required=True, help="of the code that trained them")
+    options = parser.parse_args()
+    runs, problems, _ = reading.read_all(options.folders)
+    if problems:
+        raise SystemExit("\n".join(problems))
+    for task in grouping.by_task(runs)[0]:
+        keep(task, options.commit)
+    draw(ROOT / "docs/images/results.png")
