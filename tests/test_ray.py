@@ -11,11 +11,17 @@ import namespaces
 import numpy as np
 import psutil
 import pytest
+import test_rainbow
+import test_td7
 from helpers import ROOT, TINY, checkpoints, column, edited_copy, rows, summary, wait_for
 
 from frugalrl import ArraySpec
 from replay import Replay
 
+CATCH = (
+    "--no-impala --conv-channels 8 --conv-kernels 4 --conv-strides 4 --num-quantiles 4 "
+    "--gamma 0.9 --eval-e 0 --total-timesteps 6000"
+)
 GAME = """
 from pathlib import Path
 
@@ -247,3 +253,23 @@ def test_ray_starts_here_and_free_actors_of_unlike_noise_run_ahead_until_a_signa
     replay = Replay(100_000, (3,), action_shape=(1,), action_dtype=np.float32, columns=columns)
     replay.load(checkpoints("run")[0].path / "replay.npz")
     assert set(replay.sample(20 * len(replay)).noise) == {0.5, 0.125}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("script", "flags", "goal"),
+    [
+        ("rainbow_atari.py", f"{test_rainbow.QUICK} --env-id tiny_envs:Catch-v0 {CATCH}", 0.8),
+        ("td7.py", f"{test_td7.SMALL} --env-id tiny_envs:Aim-v0 --total-timesteps 2000", -0.05),
+    ],
+    ids=["rainbow", "td7"],
+)
+def test_rainbow_and_td7_learn_from_actors(network, start, script, flags, goal):
+    shutil.copy(ROOT / "tests/tiny_envs.py", ".")
+    flags += " --num-actors 2 --actor-cpus 0.5 --eval-episodes 50 --run-dir run"
+    process = start(network, ROOT / script, flags)
+    output = process.communicate(timeout=600)[0]
+    assert process.returncode == 0, output
+    assert max(column("run", "actors/running")) == 2
+    assert np.mean(column("run", "charts/episodic_return")[:50]) < goal - 0.1
+    assert column("run", "eval/episodic_return")[-1] > goal
