@@ -28,6 +28,7 @@ import dqn_atari
 from frugalrl import UsageError, open_run
 from frugalrl.logs import timing
 from frugalrl.storage import trees
+from replay import Replay
 
 CONST = f"--env-id tiny_envs:Const-v0 {TINY}"
 
@@ -146,6 +147,21 @@ def test_profile_writes_a_trace():
     run = train(f"{CONST} --total-timesteps 800 --profile")
     (trace,) = run.glob("profile/**/*.xplane.pb")
     assert b"update" in trace.read_bytes()
+
+
+def test_waiting_for_priorities_counts_as_the_updates_time(monkeypatch):
+    phases, defer = [], Replay.defer_priorities
+
+    class Unfinished:
+        def block_until_ready(self):
+            phases.append(timing._clock.get()._phase)
+
+        def __array__(self, *_, **__):
+            return np.ones(32)
+
+    monkeypatch.setattr(Replay, "defer_priorities", lambda it, at, _: defer(it, at, Unfinished()))
+    train(f"--env-id CartPole-v1 {TINY} --prioritized-replay --total-timesteps 200")
+    assert set(phases) == {"updates"}
 
 
 def test_clock_charges_the_innermost_phase(monkeypatch):

@@ -1,6 +1,7 @@
 """Where a run's warm-up ends, its speed from there on, and the trace of --profile."""
 
 import math
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -54,6 +55,17 @@ class Speedometer:
         seconds, steps = self.totals()
         idle = seconds["evaluation"] + seconds["saving"] + seconds["warm-up"]
         return steps / max(sum(seconds.values()) - idle, 1e-9)
+
+
+def after_the_update(set_priorities: Callable[..., None]) -> Callable[..., None]:
+    """Priorities are an update's result, so the wait for them is not the replay's time."""
+
+    def wait_and_set(*given: Any, **named: Any) -> None:
+        _wait_for((given, named))
+        with timing.timed("replay"):
+            set_priorities(*given, **named)
+
+    return wait_and_set
 
 
 @timing.timed("updates")

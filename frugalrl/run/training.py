@@ -14,7 +14,7 @@ from frugalrl.envs import Envs, Episode
 from frugalrl.envs.making import check_room_for
 from frugalrl.errors import UsageError
 from frugalrl.flags import ActorArgs, AlgorithmArgs
-from frugalrl.logs import timing
+from frugalrl.logs import speed, timing
 from frugalrl.run import planning
 from frugalrl.run.actors import Collect, InitActor, LocalActors, Player, PlayerRecipe, RayActors
 from frugalrl.run.algorithm import Algorithm, build_envs, jitted_init, policy_of
@@ -147,6 +147,8 @@ class TrainingRun:
         if hasattr(store, "timer"):
             store.timer = partial(timing.timed, "replay")
             self._life.metric_sources.append(partial(_metrics_of, name, store))
+        if hasattr(store, "defer_priorities"):
+            saved.update_priorities = speed.after_the_update(saved.update_priorities)
         if self._kept_frames is not None and hasattr(store, "_for_the_device"):
             replay_device.attach(store, self._kept_frames, devices.free_device_memory)
             self._kept_frames = {}  # the plan has room for one replay
