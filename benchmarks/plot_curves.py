@@ -13,7 +13,6 @@ from harness import read_rows
 RETURN = "charts/episodic_return"
 OFF_POLICY = ("ddpg", "td3", "sac")
 FIGURES = {  # scripts, and for each task the episodes in a mean
-    "ppo": (("ppo",), {"HalfCheetah": 100, "Hopper": 100, "Walker2d": 100}),
     "ddpg": (OFF_POLICY, {"Pendulum": 5, "HalfCheetah": 20}),
     "early-cheetah": (("td3", "sac"), {"HalfCheetah": 20}),
 }
