@@ -13,7 +13,7 @@ from made_up_runs import run_report, tasks_in, write_run
 from tensorboardX import SummaryWriter
 
 from frugalrl import UsageError
-from frugalrl.tools.reports import aggregates, formats, our_curves, references
+from frugalrl.tools.reports import aggregates, formats, our_curves, published, references
 
 SCORES = [np.array([0.0, 0.2, 0.4, 3.0]), np.array([0.5, 0.7]), np.array([1.0, 1.5])]
 
@@ -113,6 +113,42 @@ def test_bad_reference_scores_are_refused_with_their_cause(text, message):
     Path("a.csv").write_bytes(text.encode("latin-1"))
     with pytest.raises(UsageError, match=message):
         references.read(Path("a.csv"))
+
+
+def test_published_scores_stand_beside_the_aggregates(capsys):
+    write_comparison()
+    Path("paper.csv").write_text("Game,Old,Half done\nPong,14.6,1\nMaze-v0,0,-\nAlien,5,5\n")
+    run_report("runs --reference-scores scores.csv --published paper.csv")
+    rows = list(csv.DictReader(Path("report/aggregate.csv").read_text().splitlines()))
+    assert [row["setting_label"] for row in rows] == ["base.py", "mine.py", "Old (published)"]
+    assert float(rows[2]["mean"]) == pytest.approx((1 + 0.5) / 2)
+    assert "| Old (published) | - | 0.75 | 0.75 | - |" in Path("report/aggregate.md").read_text()
+    assert "| mine.py | 1.50 (1.00 to 2.00) |" in Path("report/aggregate.md").read_text()
+    assert "published Half done: it has no score for Maze-v0" in capsys.readouterr().err
+
+    run_report("runs/Maze-v0mine.py0 --published paper.csv")
+    assert "--published is not used" in capsys.readouterr().err
+
+
+def test_published_scores_as_people_save_them():
+    text = "Task;DER;SPR;Source\r\nMs. Pac-Man;1.204,1;n/a;Table\r\nPong;\N{MINUS SIGN}19,3\r\n"
+    Path("a.csv").write_bytes(text.encode("utf-8-sig"))
+    assert published.read(Path("a.csv")) == {"DER": {"mspacman": 1204.1, "pong": -19.3}, "SPR": {}}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("game,A,A\nPong,1,2", "two columns A"),
+        ("game,A\nPong,1\nPong,2", "line 3 has Pong again"),
+        ("game,A\nPong,1 ± 2", "line 2 has '1 ± 2' where it needs a number"),
+        ("game" + "".join(f",m{n}" for n in range(51)) + "\nPong", "51 methods"),
+    ],
+)
+def test_bad_published_scores_are_refused_with_their_cause(text, message):
+    Path("a.csv").write_bytes(text.encode())
+    with pytest.raises(UsageError, match=f"--published a.csv: .*{message}"):
+        published.read(Path("a.csv"))
 
 
 @pytest.mark.parametrize("env_id", ["ALE/Pong-v5", "Pong-v5", "PongNoFrameskip-v4", "Pong-v0"])

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from frugalrl.storage import files
 from frugalrl.tools.options import at_least
-from frugalrl.tools.reports import references
+from frugalrl.tools.reports import published, references
 
 
 class Wishes(NamedTuple):
@@ -16,6 +16,7 @@ class Wishes(NamedTuple):
     labels: dict[str, str]  # the user's name for each of ours
     scales: dict[str, references.Scale]
     with_ours: bool
+    published_scores: published.Scores
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -43,6 +44,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help="a file with the columns env_id, low and high: the returns that count as 0 and 1",
     )
     parser.add_argument(
+        "--published",
+        type=files.typed_path,
+        metavar="CSV",
+        help="scores to stand beside the aggregates: a column env_id, and one for each method",
+    )
+    parser.add_argument(
         "--with-ours",
         "--with_ours",
         action="store_true",
@@ -52,8 +59,14 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def read_wishes(options: argparse.Namespace) -> Wishes:
     scales = references.read(options.reference_scores) if options.reference_scores else {}
-    labels = dict(options.label)
-    return Wishes(options.eval_episodes, options.jobs, labels, scales, options.with_ours)
+    return Wishes(
+        episodes=options.eval_episodes,
+        at_once=options.jobs,
+        labels=dict(options.label),
+        scales=scales,
+        with_ours=options.with_ours,
+        published_scores=published.read(options.published) if options.published else {},
+    )
 
 
 def write(folders: Sequence[Path], out: Path, wishes: Wishes) -> bool:

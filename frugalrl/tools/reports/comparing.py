@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from frugalrl.tools.reports import aggregates, references
+from frugalrl.tools.reports import aggregates, published, references, score_files
 from frugalrl.tools.reports.aggregates import Estimate
 from frugalrl.tools.reports.grouping import Task
 from frugalrl.tools.reports.ranking import Ranking, Standing
@@ -19,6 +19,7 @@ MEASURES = {
     "Mean": aggregates.mean,
     "Optimality gap": aggregates.optimality_gap,
 }
+_OF_TASK_MEANS = ("Median", "Mean")  # the other measures need each run's score, which papers omit
 
 
 class Method(NamedTuple):
@@ -34,6 +35,7 @@ class Comparison(NamedTuple):
     methods: list[Method]
     best: Method  # by its IQM
     chances: dict[str, Estimate]  # that the best improves on each of the others
+    published: list[Method]  # with no runs, and one score for each task
 
     @property
     def fewest_seeds(self) -> int:
@@ -41,7 +43,7 @@ class Comparison(NamedTuple):
 
 
 def compare(
-    ranked: Sequence[tuple[Task, Ranking]], given: Mapping[str, Scale]
+    ranked: Sequence[tuple[Task, Ranking]], given: Mapping[str, Scale], papers: published.Scores
 ) -> tuple[Comparison | None, list[str]]:
     """None unless a method has scores on two tasks. The notes say what it leaves out."""
     found: dict[str, dict[int, Standing]] = defaultdict(dict)  # by method, and then by task
@@ -55,8 +57,10 @@ def compare(
         return [label for label, own in found.items() if own.keys() >= set(indices)]
 
     if not (candidates := [list(own) for own in found.values() if len(own) > 1]):
-        unused = "--reference-scores is not used, as no setting has scores on two tasks."
-        return None, [unused] * bool(given)
+        unused = ["--reference-scores"] * bool(given) + ["--published"] * bool(papers)
+        return None, [
+            f"{flag} is not used, as no setting has scores on two tasks." for flag in unused
+        ]
     chosen = max(candidates, key=lambda indices: len(having(indices)) * len(indices))
     tasks, labels = [ranked[index][0] for index in chosen], having(chosen)
     scales = [_scale(*ranked[index], given) for index in chosen]
@@ -70,7 +74,7 @@ def compare(
         if other is not best
     }
 
-    notes = []
+    from_papers, notes = _published(papers, tasks, scales)
     left_out = [task.name for index, (task, _) in enumerate(ranked) if index not in chosen]
     if left_out := left_out + [label for label in found if label not in labels]:
         notes.append(
@@ -82,7 +86,7 @@ def compare(
     for method in methods:
         if len({runs[0].code[""] for runs in method.runs}) > 1:
             notes.append(f"The script of {method.label} is not the same on all tasks.")
-    return Comparison(tasks, scales, methods, best, chances), notes
+    return Comparison(tasks, scales, methods, best, chances, from_papers), notes
 
 
 def _scale(task: Task, ranking: Ranking, given: Mapping[str, Scale]) -> Scale:
@@ -99,3 +103,20 @@ def _method(label: str, standings: list[Standing], scales: list[Scale]) -> Metho
     scores = [scale.apply(np.array(standing.scores)) for standing, scale in pairs]
     estimates = {name: aggregates.estimate(measure, scores) for name, measure in MEASURES.items()}
     return Method(label, [standing.setting.runs for standing in standings], scores, estimates)
+
+
+def _published(
+    papers: published.Scores, tasks: list[Task], scales: list[Scale]
+) -> tuple[list[Method], list[str]]:
+    """The methods that have a score on each task, and a note for each other one."""
+    methods, notes = [], []
+    for name, by_task in papers.items():
+        returns = [score_files.look_up(task.env_id, by_task) for task in tasks]
+        if lacking := [t.env_id for t, found in zip(tasks, returns, strict=True) if found is None]:
+            notes.append(f"Left out the published {name}: it has no score for {', '.join(lacking)}")
+            continue
+        scores = [scale.apply(np.array([r])) for r, scale in zip(returns, scales, strict=True)]
+        estimates = dict.fromkeys(MEASURES, Estimate(np.nan, np.nan, np.nan))
+        estimates |= {m: aggregates.estimate(MEASURES[m], scores) for m in _OF_TASK_MEANS}
+        methods.append(Method(f"{name} (published)", [], scores, estimates))
+    return methods, notes

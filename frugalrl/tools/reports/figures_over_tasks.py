@@ -20,7 +20,7 @@ _POINTS, _RESAMPLES = 50, 1_000
 
 
 def draw_all(comparison: Comparison) -> list[Picture]:
-    labels = [method.label for method in comparison.methods]
+    labels = [method.label for method in comparison.methods + comparison.published]
     titles = "Aggregate scores", "Performance profiles", "Probability of improvement", "Learning"
     captions = (
         "The IQM is the mean of the middle half of all runs. The median and the mean are over the "
@@ -75,10 +75,10 @@ def _bar(axes: Axes, row: int, estimate: Estimate, index: int) -> None:
 
 
 def _scores(comparison: Comparison) -> Figure:
-    labels = [method.label for method in comparison.methods]
-    figure, panels = drawing.with_rows(labels, "", len(MEASURES))
+    methods = comparison.methods + comparison.published
+    figure, panels = drawing.with_rows([method.label for method in methods], "", len(MEASURES))
     for axes, name in zip(panels, MEASURES, strict=True):
-        for index, method in enumerate(comparison.methods):
+        for index, method in enumerate(methods):
             _bar(axes, index, method.estimates[name], index)
         axes.set_title(name)
         axes.xaxis.set_major_locator(MaxNLocator(3))

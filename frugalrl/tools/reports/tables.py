@@ -48,10 +48,10 @@ def for_paper(tasks: Ranked) -> Table:
 
 def aggregate_records(comparison: Comparison) -> list[Record]:
     records = []
-    for method in comparison.methods:
+    for method in comparison.methods + comparison.published:
         chance = comparison.chances.get(method.label, Estimate(*[math.nan] * 3))
         record: Record = {"setting_label": method.label, "tasks": len(method.scores)}
-        record["runs"] = sum(map(len, method.scores))
+        record["runs"] = sum(map(len, method.scores)) if method.runs else None
         for name, estimate in (method.estimates | {"best is better": chance}).items():
             column = name.lower().replace(" ", "_")
             for suffix, value in zip(["", "_low", "_high"], estimate, strict=True):
@@ -63,9 +63,12 @@ def aggregate_records(comparison: Comparison) -> list[Record]:
 def of_aggregates(comparison: Comparison) -> Table:
     def cell(estimate: Estimate) -> str:
         value, low, high = estimate
+        if math.isnan(value):
+            return "-"
         return f"{value:.2f}" + f" ({low:.2f} to {high:.2f})" * (not math.isnan(low))
 
-    rows = [[m.label, *map(cell, m.estimates.values())] for m in comparison.methods]
+    methods = comparison.methods + comparison.published
+    rows = [[method.label, *map(cell, method.estimates.values())] for method in methods]
     caption = f"Normalised scores over {len(comparison.tasks)} tasks. {about_intervals(comparison)}"
     return Table(caption, ["Setting", *MEASURES], rows)
 

@@ -15,6 +15,7 @@ from frugalrl.tools.reports import (
     our_curves,
     page,
     playing,
+    published,
     ranking,
     reading,
     tables,
@@ -31,6 +32,7 @@ def write(
     labels: Mapping[str, str],
     scales: Mapping[str, Scale],
     with_ours: bool,
+    published_scores: published.Scores,
 ) -> bool:
     runs, problems, notes = reading.read_all(folders)
     if with_ours:
@@ -53,7 +55,7 @@ def write(
     ranked = [(section.task, section.ranking) for section in sections]
     _save_table(out / "results", tables.as_records(ranked), tables.for_paper(ranked))
 
-    comparison, remarks = comparing.compare(ranked, scales)
+    comparison, remarks = comparing.compare(ranked, scales, published_scores)
     overview = None
     for outdated in out.glob("aggregate*"):
         if outdated.stem in ("aggregate", *figures_over_tasks.NAMES):
