@@ -126,10 +126,17 @@ PRESETS: dict[str, dict[str, Any]] = {
     "bellemare": dict(PUBLISHED, num_workers=16, density_model="cts", history_length=0),
     "montezuma": dict(
         total_timesteps=10_000_000,
+        num_workers=2,
+        num_envs=16,
         max_episode_steps=4_500,
         sticky_actions=0.25,
+        frame_size=(42, 42),
+        conv_kernels=(3, 4),
+        conv_strides=(3, 2),
         history_length=0,
         self_imitation=True,
+        imitation_batch_size=64,
+        buffer_size=10_000,  # old trails would be imitated for their large early bonuses
     ),
     "gpu": dict(num_envs=32),
 }

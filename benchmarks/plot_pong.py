@@ -4,16 +4,12 @@ python benchmarks/plot_pong.py runs/NAME docs/images
 """
 
 import argparse
-import subprocess
-import sys
-from collections import deque
 from pathlib import Path
 
-import av
 import matplotlib.pyplot as plt
 from dqn_learning import GAMES, curve
-from harness import ROOT, read_rows
-from PIL import Image
+from film import film
+from harness import read_rows
 
 FILMED_STEPS = 300  # the game's last
 
@@ -23,15 +19,7 @@ if __name__ == "__main__":
     parser.add_argument("images", type=Path)
     options = parser.parse_args()
 
-    flags = "--evaluate", str(options.run), "--eval-episodes", "1", "--capture-video"
-    subprocess.run([sys.executable, str(ROOT / "dqn_atari.py"), *flags], check=True)
-    newest = max(options.run.glob("videos/*.mp4"), key=lambda path: path.stat().st_mtime)
-    with av.open(str(newest)) as film:
-        pictures = [frame.to_image() for frame in deque(film.decode(video=0), FILMED_STEPS)]
-    # One palette for all, so that the background takes no room.
-    palette = pictures[0].quantize(8, Image.Quantize.MAXCOVERAGE)
-    first, *rest = (picture.quantize(palette=palette, dither=0) for picture in pictures)
-    first.save(options.images / "pong.gif", save_all=True, append_images=rest, duration=40, loop=0)
+    film(options.run, options.images / "pong.gif", colours=8, last_steps=FILMED_STEPS)
 
     games = read_rows(options.run, "charts/episodic_return")
     figure, panel = plt.subplots(figsize=(5.2, 2.6), layout="constrained")

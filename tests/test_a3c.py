@@ -185,9 +185,10 @@ def test_atari_logs_raw_scores_but_learns_from_clipped_ones(monkeypatch):
     assert max(paid) == 1
 
 
-def test_montezuma_logs_its_rooms():
-    more = "--num-workers 2 --hidden-sizes 8 --total-timesteps 40 --eval-interval 0"
-    (row,) = rows(train(f"--preset bellemare {more}", script=a3c), "charts/rooms")
+@pytest.mark.parametrize("preset", ["bellemare", "montezuma"])
+def test_montezuma_logs_its_rooms(preset):
+    more = "--num-workers 2 --num-envs 1 --hidden-sizes 8 --total-timesteps 40 --eval-interval 0"
+    (row,) = rows(train(f"--preset {preset} {more}", script=a3c), "charts/rooms")
     assert (row["charts/rooms"], row["rooms/1"]) == (1, 40)
 
 
