@@ -47,8 +47,17 @@ def keep(task: grouping.Task, commit: str) -> None:
         print(name, task.env_id, dict(zip(seeds, scores, strict=True)), f"{np.mean(scores):,.0f}")
 
 
+def split_by_length(task: grouping.Task) -> list[grouping.Task]:
+    """Short runs get a panel of their own, as they would hardly show beside long ones."""
+    longest = max(setting.runs[0].steps for setting in task.settings)
+    short = [setting for setting in task.settings if setting.runs[0].steps < longest / 4]
+    long = [setting for setting in task.settings if setting not in short]
+    return [task._replace(settings=settings) for settings in (long, short) if settings]
+
+
 def draw(target: Path) -> None:
     tasks, _ = grouping.by_task(our_curves.read())
+    tasks = [part for task in tasks for part in split_by_length(task)]
     rows = math.ceil(len(tasks) / COLUMNS)
     figure, panels = plt.subplots(rows, COLUMNS, figsize=(12, 3 * rows), layout="constrained")
     colours: dict[str, str] = defaultdict(lambda: f"C{len(colours)}")
