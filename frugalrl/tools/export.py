@@ -142,28 +142,42 @@ def _without_empty_parts(program: Any) -> Any:
 def _without_max_pools(program: Any) -> Any:
     """jax2onnx would pool over all of an array's axes, and ONNX Runtime takes three at most."""
 
-    def mended(equation: Any) -> Any:
+    def mended(equation: Any) -> list[Any]:
         if equation.primitive.name != "reduce_window_max":
-            return equation
+            return [equation]
         settings, result = equation.params, equation.outvars[0].aval
         if max(settings["base_dilation"] + settings["window_dilation"]) > 1:
-            return equation
+            return [equation]
 
         def max_of_windows(x: jax.Array) -> jax.Array:
             windows = settings["window_dimensions"], settings["window_strides"], settings["padding"]
             for axis, (size, stride, (before, _)) in enumerate(zip(*windows, strict=True)):
                 if size > 1 or stride > 1:
-                    starts = np.arange(result.shape[axis]) * stride - before
+                    starts = jnp.arange(result.shape[axis]) * stride - before
                     # For a maximum, the edge once more is as good as padding.
-                    places = np.clip(starts[:, None] + np.arange(size), 0, x.shape[axis] - 1)
+                    places = jnp.clip(
+                        starts[:, None] + jnp.arange(size)[None], 0, x.shape[axis] - 1
+                    )
                     x = jnp.take(x, places, axis, mode="clip").max(axis + 1)
             return x
 
-        (call,) = jax.make_jaxpr(jax.jit(max_of_windows))(equation.invars[0].aval).eqns
-        return call.replace(invars=equation.invars, outvars=equation.outvars)
+        return _inlined(max_of_windows, equation) or [equation]
 
-    equations = list(map(mended, program.jaxpr.eqns))
+    equations = [new for old in program.jaxpr.eqns for new in mended(old)]
     return program.replace(jaxpr=program.jaxpr.replace(eqns=equations))
+
+
+def _inlined(function: Any, equation: Any) -> list[Any]:
+    """Its equations, in the place of this one. With JAX 0.12, jax2onnx cannot convert a jit."""
+    with jax.disable_jit():
+        inner = jax.make_jaxpr(function)(*(x.aval for x in equation.invars)).jaxpr
+    ends = zip(inner.invars + inner.outvars, equation.invars + equation.outvars, strict=True)
+    outer = {id(inside): outside for inside, outside in ends}
+
+    def renamed(variables: list[Any]) -> list[Any]:
+        return [outer.get(id(variable), variable) for variable in variables]
+
+    return [e.replace(invars=renamed(e.invars), outvars=renamed(e.outvars)) for e in inner.eqns]
 
 
 def _with_own_names_and_types(
