@@ -33,8 +33,9 @@ class Sheet(NamedTuple):
     def rows(self) -> Iterator[tuple[int, str, list[str]]]:
         """The line, the task, and a cell for each heading."""
         task_column = self.column("env_id", TASK_HEADINGS)
+        # Files that were joined repeat the headings.
         if not (lines := [(n, cells) for n, cells in self.lines if cells != self.headings]):
-            raise ValueError("it has no row under its headings")  # joined files repeat those
+            raise ValueError("it has no row under its headings")
         for line, cells in lines:
             if len(cells) > len(self.headings):
                 raise ValueError(f"line {line} has more cells than there are headings")
