@@ -14,6 +14,9 @@ from frugalrl.compute.convolution import has_slow_convolution
         dict(kernel_size=(8, 8), strides=4),
         dict(kernel_size=(4, 3), strides=(3, 2), padding="VALID"),
         dict(kernel_size=(2, 2), strides=3, padding=2),
+        dict(kernel_size=(5, 5), strides=5),
+        dict(kernel_size=(3, 4), strides=(3, 4), padding="VALID"),
+        dict(kernel_size=(1, 1)),
     ],
 )
 def test_it_has_the_values_and_gradients_of_flaxs_in_the_fast_order_of_axes(settings):

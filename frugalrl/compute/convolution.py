@@ -10,6 +10,7 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 _FAST_AXES = jax.lax.ConvDimensionNumbers((0, 3, 1, 2), (3, 2, 0, 1), (0, 3, 1, 2))  # NHWC, HWIO
@@ -56,9 +57,16 @@ def _backward(strides: Any, padding: Any, inputs: Any, grad: Any) -> Any:
     reach = (np.array(grad.shape[1:3]) - 1) * strides + window  # of all windows together
     after = reach - before - sides  # below 0 where the last pixels are not reached
 
-    flipped = kernel[::-1, ::-1].swapaxes(2, 3)
-    margins = np.transpose([window - 1 - before, window - 1 - after]).tolist()
-    x_grad = _convolve(grad, flipped, (1, 1), margins, lhs_dilation=strides)
+    if strides == kernel.shape[:2]:
+        # Each pixel is in one window. A dilated convolution would multiply mostly zeros.
+        tiles = jnp.einsum("nrco,hwio->nrhcwi", grad, kernel)  # r and c count the windows
+        padded_grad = tiles.reshape(len(x), *reach, x.shape[3])
+        unpadding = [(0, 0, 0), (-before[0], -after[0], 0), (-before[1], -after[1], 0), (0, 0, 0)]
+        x_grad = jax.lax.pad(padded_grad, tiles.dtype.type(0), unpadding)
+    else:
+        flipped = kernel[::-1, ::-1].swapaxes(2, 3)
+        margins = np.transpose([window - 1 - before, window - 1 - after]).tolist()
+        x_grad = _convolve(grad, flipped, (1, 1), margins, lhs_dilation=strides)
 
     by_channel, as_kernel = x.transpose(3, 1, 2, 0), grad.transpose(1, 2, 0, 3)
     margins = np.transpose([before, after]).tolist()
