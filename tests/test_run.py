@@ -27,6 +27,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import dqn_atari
 from frugalrl import UsageError, open_run
 from frugalrl.logs import timing
+from frugalrl.logs.terminal import Speed
 from frugalrl.storage import trees
 from replay import Replay
 
@@ -141,6 +142,12 @@ def test_a_terminal_gets_a_bar_and_names_stay_text():
             shown += chunk
     for text in ["━", "score 10.0", "steps/s", "left", "[red]run"]:
         assert text in shown.decode()
+
+
+def test_the_speed_that_is_shown_counts_the_learning_between_bursts_of_steps():
+    speed = Speed(now=0, step=500, readings=1)
+    readings = [(10, 500), (20, 1500), (30, 1500), (50, 1500), (60, 2500), (70, 2600)]
+    assert [speed.read(now, step) for now, step in readings] == [0, 50, 50, 50, 25, 10]
 
 
 def test_profile_writes_a_trace():

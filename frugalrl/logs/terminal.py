@@ -18,6 +18,23 @@ def say(message: RenderableType) -> None:
     console.print(message)
 
 
+class Speed:
+    """Steps a second, over the last readings that had new steps.
+
+    A script may play a whole episode at once and then learn for long, as TD7 does. That time counts
+    towards the next steps.
+    """
+
+    def __init__(self, now: float, step: int, readings: int) -> None:
+        self._readings = deque([(now, step)], maxlen=readings + 1)
+
+    def read(self, now: float, step: int) -> float:
+        if step != self._readings[-1][1]:
+            self._readings.append((now, step))
+        (start, first_step), (end, last_step) = self._readings[0], self._readings[-1]
+        return (last_step - first_step) / (end - start) if end > start else 0.0
+
+
 class Display:
     def __init__(self, total_steps: int, step: int) -> None:
         self._total_steps = total_steps
@@ -30,11 +47,12 @@ class Display:
             self._bar.start()
             self._period = _SECONDS_BETWEEN_REDRAWS
         self._scores: deque[float] = deque(maxlen=20)
-        self._recent = deque([(time.monotonic(), step)], maxlen=20 if self._bar else 1)
+        self._shown_at = time.monotonic()
+        self._speed = Speed(self._shown_at, step, readings=20 if self._bar else 1)
 
     def advance(self, step: int, scores: list[float]) -> None:
         self._scores.extend(scores)
-        if time.monotonic() - self._recent[-1][0] >= self._period:
+        if time.monotonic() - self._shown_at >= self._period:
             self._show(step)
 
     def close(self, step: int) -> None:
@@ -43,9 +61,8 @@ class Display:
             self._bar.stop()
 
     def _show(self, step: int) -> None:
-        then, step_then = self._recent[0]
-        self._recent.append((time.monotonic(), step))
-        speed = (step - step_then) / (self._recent[-1][0] - then)
+        self._shown_at = time.monotonic()
+        speed = self._speed.read(self._shown_at, step)
         score = f"{sum(self._scores) / len(self._scores):.1f}" if self._scores else "-"
         steps_left = max(self._total_steps - step, 0)
         left = timedelta(seconds=round(min(steps_left / speed, 1e9))) if speed else "-"
