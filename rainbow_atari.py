@@ -106,6 +106,8 @@ class Args(frugalrl.OffPolicyArgs):
 
     noisy_std: NonNegative = 0.5
     """the noisy layers' first deviation, times the root of their inputs; 0 for plain layers"""
+    noise_frequency: Count = 1
+    """steps between draws of the noise in acting; more make exploration keep its direction"""
     start_e: Fraction = 1.0
     """the chance of a random action at the start"""
     end_e: Fraction = 0.01
@@ -415,7 +417,9 @@ def epsilon_greedy(q: jax.Array, key: jax.Array, epsilon: float) -> jax.Array:
 
 @jax.jit
 def explore(model: Model, obs: Any, key: jax.Array, epsilon: float, step: int) -> jax.Array:
-    noise_key, action_key = jax.random.split(jax.random.fold_in(key, step))
+    draws = step // model.network.args.noise_frequency
+    noise_key, _ = jax.random.split(jax.random.fold_in(key, draws))
+    _, action_key = jax.random.split(jax.random.fold_in(key, step))
     return epsilon_greedy(model.q_values(obs, noise=noise_key), action_key, epsilon)
 
 

@@ -9,6 +9,7 @@ import pytest
 from helpers import checkpoints, column, parse, train
 
 import rainbow_atari as rainbow
+from frugalrl import ArraySpec, Spec
 from frugalrl.storage import trees
 from replay import Batch
 
@@ -68,6 +69,21 @@ def test_a_noisy_layer(monkeypatch):
     monkeypatch.setattr(jax.random, "normal", lambda *_: jnp.array([[4.0, -9, 1, 1, -16]]))
     noisy = layer.apply(variables, x, rngs={"noise": jax.random.key(0)})
     assert noisy == 3 + 0.25 * -4 * (1 * 2 + 2 * -3) + 0.25 * -4
+
+
+@pytest.mark.parametrize("frequency", [1, 5])
+def test_acting_keeps_its_noise_between_draws_but_not_its_random_actions(frequency):
+    args = rainbow.Args(mlp_sizes=(), hidden_size=8, noisy_std=5, noise_frequency=frequency)
+    obs = np.random.default_rng(0).normal(size=(32, 4)).astype(np.float32)
+    spec = Spec(ArraySpec((4,)), obs[:1], ArraySpec((), int), num_actions=9, action_bounds=None)
+    state = rainbow.init_state(args, spec)
+
+    def steps_with_new_actions(epsilon):
+        actions = [rainbow.explore(state.model, obs, state.key, epsilon, n) for n in range(16)]
+        return [step for step in range(1, 16) if any(actions[step] != actions[step - 1])]
+
+    assert steps_with_new_actions(epsilon=0.0) == list(range(frequency, 16, frequency))
+    assert steps_with_new_actions(epsilon=1.0) == list(range(1, 16))
 
 
 def test_the_spectral_norm_and_its_gradient_are_those_of_the_svd():
