@@ -106,7 +106,7 @@ class Args(frugalrl.OffPolicyArgs):
 
     noisy_std: NonNegative = 0.5
     """the noisy layers' first deviation, times the root of their inputs; 0 for plain layers"""
-    noise_frequency: Count = 1
+    noise_frequency: Annotated[int, frugalrl.Range(1, 10**9, "from 1 to 1e9")] = 1
     """steps between draws of the noise in acting; more make exploration keep its direction"""
     start_e: Fraction = 1.0
     """the chance of a random action at the start"""
