@@ -38,6 +38,21 @@ def test_each_spelling_gets_its_own_protocol(env_id, sticky, noops, fire, skip):
         assert envs.time_limit == 108_000 // skip
 
 
+@pytest.mark.parametrize(
+    ("env_id", "words", "start"),
+    [
+        ("PongNoFrameskip-v4", [], "up to 30 no-ops and FIRE at each start"),
+        ("PongNoFrameskip-v4", ["use_fire_reset=false"], "up to 30 no-ops at each start"),
+        ("PongNoFrameskip-v4", ["noop_max=1"], "FIRE at each start"),
+        ("ALE/Pong-v5", [], "fixed start"),
+        ("ALE/Pong-v5", ["noop_max=8"], "up to 8 no-ops at each start"),
+    ],
+)
+def test_the_protocol_tells_the_start_that_is_used(env_id, words, start):
+    with make_envs(env_id, 1, 0, env_kwargs=words) as envs:
+        assert f"; {start}; " in envs.protocol
+
+
 @pytest.mark.parametrize(("env_id", "sticky"), [("Pong-v4", 0), ("Pong-v0", 0.25)])
 def test_random_frame_skip_runs_on_ale_py(env_id, sticky):
     with make_envs(env_id, 1, 0) as envs:

@@ -1,6 +1,6 @@
 """What each spelling of an Atari id means."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 MAX_FRAMES = 108_000  # half an hour of play
 FRAME_SIZE = (84, 84)
@@ -15,13 +15,20 @@ class Protocol(NamedTuple):
     frame_size: tuple[int, int] = FRAME_SIZE
     stack: int = STACK
 
-    def describe(self, game: str, episodic_life: bool, library: str = "envpool") -> str:
+    def start_options(self) -> dict[str, Any]:
+        """In envpool's words. A `noop_max` of 1 plays none, and 0 crashes envpool."""
+        return {"noop_max": 30 if self.random_start else 1, "use_fire_reset": self.random_start}
+
+    def describe(self, game: str, episodic_life: bool, library: str, start: dict[str, Any]) -> str:
+        """`start` has the `start_options` as they are used, which --env-kwargs may change."""
         skip = "2 to 4 at random" if self.frame_skip is None else f"{self.frame_skip}, max-pooled"
-        start = "each start" if library == "envpool" else "the start of each game"
+        when = "each start" if library == "envpool" else "the start of each game"
+        presses = [f"up to {start['noop_max']} no-ops"] if start["noop_max"] > 1 else []
+        presses += ["FIRE"] if start["use_fire_reset"] else []
+        opening = f"{' and '.join(presses)} at {when}" if presses else "fixed start"
         return (
             f"{game} on {library}: "
-            f"sticky actions {self.sticky or 'off'}; frame skip {skip}; "
-            f"{f'up to 30 no-ops and FIRE at {start}' if self.random_start else 'fixed start'}; "
+            f"sticky actions {self.sticky or 'off'}; frame skip {skip}; {opening}; "
             f"a lost life {'ends' if episodic_life else 'does not end'} the episode; "
             f"{self.stack} grey {self.frame_size[0]}x{self.frame_size[1]} frames"
         )

@@ -78,7 +78,8 @@ class EnvpoolEnvs(Envs):
         if difference := families.DIFFERENCES.get(task):
             protocol += f"; unlike Gymnasium's, {difference}"
         if atari_protocol is not None:
-            protocol = atari_protocol.describe(task.removesuffix("-v5"), request.episodic_life)
+            game = task.removesuffix("-v5")
+            protocol = atari_protocol.describe(game, request.episodic_life, "envpool", self._config)
             request = dataclasses.replace(request, frame_size=None, frame_stack=None)
         elif family == "vizdoom":
             stack = request.frame_stack or atari.STACK
@@ -209,8 +210,7 @@ def _options(family: str, protocol: atari.Protocol | None, request: Request) -> 
             "max_episode_steps": atari.MAX_FRAMES // protocol.frame_skip,
             "repeat_action_probability": protocol.sticky,
             "frame_skip": protocol.frame_skip,
-            "noop_max": 30 if protocol.random_start else 1,  # 0 crashes envpool
-            "use_fire_reset": protocol.random_start,
+            **protocol.start_options(),
             "episodic_life": request.episodic_life,
             "img_height": protocol.frame_size[0],
             "img_width": protocol.frame_size[1],
