@@ -53,6 +53,32 @@ def test_the_protocol_tells_the_start_that_is_used(env_id, words, start):
         assert f"; {start}; " in envs.protocol
 
 
+@pytest.mark.parametrize(
+    ("env_id", "words", "frames", "channels"),
+    [
+        ("PongNoFrameskip-v4", [], "4 grey", 4),
+        ("PongNoFrameskip-v4", ["gray_scale=false"], "4 colour", 12),
+        ("Pong-v4", ["obs_type=rgb"], "4 colour", 12),
+    ],
+)
+def test_the_protocol_tells_whether_frames_have_colour(env_id, words, frames, channels):
+    with make_envs(env_id, 1, 0, env_kwargs=words) as envs:
+        assert envs.obs.size == channels * 84 * 84
+        assert f"; {frames} 84x84 frames" in envs.protocol
+
+
+@pytest.mark.parametrize(
+    ("word", "skips", "told"),
+    [("frameskip=3", {3}, "3"), ("frameskip=(4,7)", {4, 5, 6}, "4 to 6 at random")],
+)
+def test_the_protocol_tells_the_frame_skip_that_ale_py_was_given(word, skips, told):
+    with make_envs("Pong-v4", 1, 0, env_kwargs=[word]) as envs:
+        ale = envs._group.envs[0].unwrapped.ale
+        frames = [(envs.step([0]), ale.getFrameNumber())[1] for _ in range(50)]
+        assert set(np.diff(frames)) == skips
+        assert f"; frame skip {told}; " in envs.protocol
+
+
 @pytest.mark.parametrize(("env_id", "sticky"), [("Pong-v4", 0), ("Pong-v0", 0.25)])
 def test_random_frame_skip_runs_on_ale_py(env_id, sticky):
     with make_envs(env_id, 1, 0) as envs:
@@ -61,6 +87,7 @@ def test_random_frame_skip_runs_on_ale_py(env_id, sticky):
         assert set(np.diff(frames)) == {2, 3, 4}
         assert ale.getFloat("repeat_action_probability") == sticky
         assert "on ale-py" in envs.protocol
+        assert "; frame skip 2 to 4 at random; " in envs.protocol
         assert (envs.obs.shape, envs.obs.dtype) == ((1, 4, 84, 84), np.uint8)
 
 

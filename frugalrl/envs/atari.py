@@ -19,19 +19,29 @@ class Protocol(NamedTuple):
         """In envpool's words. A `noop_max` of 1 plays none, and 0 crashes envpool."""
         return {"noop_max": 30 if self.random_start else 1, "use_fire_reset": self.random_start}
 
-    def describe(self, game: str, episodic_life: bool, library: str, start: dict[str, Any]) -> str:
-        """`start` has the `start_options` as they are used, which --env-kwargs may change."""
-        skip = "2 to 4 at random" if self.frame_skip is None else f"{self.frame_skip}, max-pooled"
+    def describe(self, game: str, episodic_life: bool, library: str, used: dict[str, Any]) -> str:
+        """`used` has the `start_options` and the library's own, as --env-kwargs leaves them."""
+        skip = f"{self.frame_skip}, max-pooled"
+        if self.frame_skip is None:
+            skip = _ale_py_skip(used.get("frameskip", (2, 5)))
         when = "each start" if library == "envpool" else "the start of each game"
-        presses = [f"up to {start['noop_max']} no-ops"] if start["noop_max"] > 1 else []
-        presses += ["FIRE"] if start["use_fire_reset"] else []
+        presses = [f"up to {used['noop_max']} no-ops"] if used["noop_max"] > 1 else []
+        presses += ["FIRE"] if used["use_fire_reset"] else []
         opening = f"{' and '.join(presses)} at {when}" if presses else "fixed start"
+        is_grey = used.get("gray_scale", True) and used.get("obs_type") != "rgb"
+        height, width = self.frame_size
         return (
             f"{game} on {library}: "
             f"sticky actions {self.sticky or 'off'}; frame skip {skip}; {opening}; "
             f"a lost life {'ends' if episodic_life else 'does not end'} the episode; "
-            f"{self.stack} grey {self.frame_size[0]}x{self.frame_size[1]} frames"
+            f"{self.stack} {'grey' if is_grey else 'colour'} {height}x{width} frames"
         )
+
+
+def _ale_py_skip(frameskip: int | tuple[int, int]) -> str:
+    if isinstance(frameskip, int):
+        return str(frameskip)
+    return f"{frameskip[0]} to {frameskip[1] - 1} at random"
 
 
 def spellings(game: str) -> dict[str, Protocol]:

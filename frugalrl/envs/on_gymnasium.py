@@ -71,8 +71,8 @@ class GymnasiumEnvs(Envs):
 
         protocol = f"{name} on Gymnasium"
         if (atari_protocol := self._recipe.atari_protocol) is not None:
-            start = atari_protocol.start_options()
-            protocol = atari_protocol.describe(name, request.episodic_life, "ale-py", start)
+            used = atari_protocol.start_options() | request.kwargs
+            protocol = atari_protocol.describe(name, request.episodic_life, "ale-py", used)
             self._lives = _lives(first)
         super().__init__(
             request,
