@@ -79,6 +79,11 @@ def test_the_protocol_tells_the_frame_skip_that_ale_py_was_given(word, skips, to
         assert f"; frame skip {told}; " in envs.protocol
 
 
+def test_an_option_that_ale_py_lacks_gets_a_message():
+    with pytest.raises(UsageError, match=r"--env-kwargs do not fit Pong-v4.*noop_max"):
+        make_envs("Pong-v4", 1, 0, env_kwargs=["noop_max=8"])
+
+
 @pytest.mark.parametrize(("env_id", "sticky"), [("Pong-v4", 0), ("Pong-v0", 0.25)])
 def test_random_frame_skip_runs_on_ale_py(env_id, sticky):
     with make_envs(env_id, 1, 0) as envs:

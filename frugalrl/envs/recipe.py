@@ -41,11 +41,11 @@ class Recipe:
         if isinstance(source, EnvSpec):
             given_limit = kwargs.pop("max_episode_steps", None)
             time_limit = time_limit or given_limit
-        if self.atari_protocol is not None:
-            assert isinstance(source, EnvSpec)
-            return _atari_game(source, self.atari_protocol, time_limit, kwargs)
 
         try:
+            if self.atari_protocol is not None:
+                assert isinstance(source, EnvSpec)
+                return _atari_game(source, self.atari_protocol, time_limit, kwargs)
             if isinstance(source, EnvSpec):
                 # Our own checks see every step, and let a bare number pass for an array of one.
                 env = gym.make(source, time_limit, disable_env_checker=True, **kwargs)
