@@ -13,7 +13,16 @@ from made_up_runs import run_report, tasks_in, write_run
 from tensorboardX import SummaryWriter
 
 from frugalrl import UsageError
-from frugalrl.tools.reports import aggregates, formats, our_curves, published, references
+from frugalrl.tools.reports import (
+    aggregates,
+    comparing,
+    formats,
+    our_curves,
+    published,
+    ranking,
+    references,
+    tables,
+)
 
 SCORES = [np.array([0.0, 0.2, 0.4, 3.0]), np.array([0.5, 0.7]), np.array([1.0, 1.5])]
 
@@ -65,7 +74,7 @@ def test_a_report_over_tasks_has_aggregates_under_the_users_names():
         assert Path(f"report/aggregate-{name}.pdf").read_bytes().startswith(b"%PDF")
     pictures = {path.stem for path in Path("report").glob("*.png")}
     assert pictures == {path.stem for path in Path("report").glob("*.pdf")}
-    assert r"Maze & Ours (50\%) & 200.0" in Path("report/results.tex").read_text()
+    assert r"Maze & Ours (50\%) & 200 &" in Path("report/results.tex").read_text()
     assert "| Ours (50%) | 1.50 (1.00 to 2.00) |" in Path("report/aggregate.md").read_text()
     with pytest.raises(UsageError, match=r"--label mien: .* It has: base\.py; mine\.py"):
         run_report("runs --label mien Ours")
@@ -122,7 +131,7 @@ def test_published_scores_stand_beside_the_aggregates(capsys):
     rows = list(csv.DictReader(Path("report/aggregate.csv").read_text().splitlines()))
     assert [row["setting_label"] for row in rows] == ["base.py", "mine.py", "Old (published)"]
     assert float(rows[2]["mean"]) == pytest.approx((1 + 0.5) / 2)
-    assert "| Old (published) | - | 0.75 | 0.75 | - |" in Path("report/aggregate.md").read_text()
+    assert "| Old (published) | - | 0.750 | 0.750 | - |" in Path("report/aggregate.md").read_text()
     assert "| mine.py | 1.50 (1.00 to 2.00) |" in Path("report/aggregate.md").read_text()
     assert "published Half done: it has no score for Maze-v0" in capsys.readouterr().err
 
@@ -210,3 +219,13 @@ def test_our_own_curves_join_the_tasks_that_have_them(capsys):
     assert float(ours["score"]) == pytest.approx(np.mean(last_scores))
     assert "no curves of its own for Maze-v0" in "".join(capsys.readouterr())
     assert len(run_report("runs --eval-episodes 0")) == 2
+
+
+@pytest.mark.parametrize(("size", "text"), [(1.23e-4, "0.000123"), (-4.56e-9, "-4.56e-09")])
+def test_small_scores_keep_three_digits(size, text):
+    for env_id in ("A-v0", "B-v0"):
+        write_run(f"runs/{env_id}", [size], env_id=env_id)
+    scales = dict.fromkeys(["av0", "bv0"], references.Scale(0, 1, ""))
+    ranked = [(task, ranking.rank(task)) for task in tasks_in()]
+    assert tables.for_paper(ranked).rows[0][2] == text
+    assert tables.of_aggregates(comparing.compare(ranked, scales, {})[0]).rows[0][1] == text

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from frugalrl.logs.numbers import score_text
 from frugalrl.tools.reports.aggregates import Estimate
 from frugalrl.tools.reports.comparing import MEASURES, Comparison
 from frugalrl.tools.reports.formats import Record, Table
@@ -65,7 +66,7 @@ def of_aggregates(comparison: Comparison) -> Table:
         value, low, high = estimate
         if math.isnan(value):
             return "-"
-        return f"{value:.2f}" + f" ({low:.2f} to {high:.2f})" * (not math.isnan(low))
+        return number(value) + f" ({number(low)} to {number(high)})" * (not math.isnan(low))
 
     methods = comparison.methods + comparison.published
     rows = [[method.label, *map(cell, method.estimates.values())] for method in methods]
@@ -123,6 +124,4 @@ def cells(standing: Standing) -> list[str]:
 
 
 def number(value: float | None) -> str:
-    if value is None:
-        return "-"
-    return f"{value:,.{0 if abs(value) >= 1000 else 1}f}" if abs(value) >= 10 else f"{value:.3g}"
+    return "-" if value is None else score_text(value)
