@@ -5,6 +5,9 @@ import json
 import shlex
 from pathlib import Path
 
+from tensorboardX import RecordWriter
+from tensorboardX.proto.event_pb2 import Event
+
 import report
 from frugalrl.tools.reports import grouping, reading
 
@@ -27,6 +30,17 @@ def write_run(path, returns=(1, 2), finished=True, script="a.py", source="", mor
         summary = dict(finished=True, global_step=10 * len(rows), steps_per_second=10)
         (path / "summary.json").write_text(json.dumps(summary | {"seconds": seconds}))
     return path
+
+
+def write_events(path, returns, tag="rollout/ep_rew_mean"):
+    """As Stable-Baselines3 does, with a point every 10 steps. Returns the file."""
+    Path(path).mkdir(parents=True)
+    writer = RecordWriter(str(file := Path(path, "events.out.tfevents.1")))
+    for n, score in enumerate(returns, 1):
+        summary = {"value": [{"tag": tag, "simple_value": score}]}
+        writer.write(Event(wall_time=n, step=10 * n, summary=summary).SerializeToString())
+    writer.close()
+    return file
 
 
 def tasks_in(folder="runs"):

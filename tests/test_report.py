@@ -163,7 +163,7 @@ def test_a_long_evaluation_on_light_environments_plays_each_episode_once():
 
 def test_a_damaged_run_is_named_and_a_folder_without_runs_is_refused():
     write_run("runs/good")
-    (write_run("runs/bad", seed=2) / "metrics.jsonl").write_text("{\0}\n")
+    (write_run("runs/bad", seed=2) / "config.json").write_text("{\0}\n")
     assert run_report("runs", expect=1)[0]["seeds"] == "1"
     assert "Left out runs/bad" in Path("report/report.html").read_text()
     for line, message in {

@@ -2,17 +2,15 @@
 
 import ast
 import re
-import struct
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from google.protobuf.message import DecodeError
-from tensorboardX.proto.event_pb2 import Event
 
 from frugalrl.storage import folder
+from frugalrl.tools.reports import logs
 
 CLEANRL_TAG = "charts/episodic_return"  # for each episode
 SB3_TAG = "rollout/ep_rew_mean"  # a mean of the last 100 already
@@ -28,14 +26,14 @@ class Baseline(NamedTuple):
     is_smoothed: bool
 
 
-def read(path: Path, env_ids: Collection[str]) -> Baseline | None:
+def read(path: Path, env_ids: Collection[str], notes: list[str]) -> Baseline | None:
     """None if it has no returns. `env_ids` are those of the report's other runs."""
     points: dict[str, list[tuple[float, ...]]] = {CLEANRL_TAG: [], SB3_TAG: []}
     settings: dict[str, Any] = {}
     seconds = 0.0  # of the earlier files
     for file in sorted(path.glob(f"{folder.EVENTS}*")):
         began = latest = 0.0
-        for event in _events(file):
+        for event in logs.events(file, notes):
             began, latest = began or event.wall_time, event.wall_time
             for value in event.summary.value:
                 if value.tag in points:
@@ -62,20 +60,6 @@ def read(path: Path, env_ids: Collection[str]) -> Baseline | None:
     settings = {key: value for key, value in settings.items() if not _BOOKKEEPING.fullmatch(key)}
     settings["env_id"] = str(settings.get("env_id") or _env_id_in(path, env_ids))
     return Baseline(name, {"seed": 1} | settings, _table(points[CLEANRL_TAG]), False)
-
-
-def _events(file: Path) -> Iterator[Any]:
-    """Each record is its length, a checksum, the event and a checksum. The last may be cut off."""
-    content, start = file.read_bytes(), 0
-    while start + 12 <= len(content):
-        end = start + 12 + struct.unpack_from("<Q", content, start)[0]
-        if end > len(content):
-            return
-        try:
-            yield Event.FromString(content[start + 12 : end])
-        except DecodeError as error:
-            raise ValueError(f"{file.name} is damaged") from error
-        start = end + 4
 
 
 def _settings(markdown: str) -> dict[str, Any]:

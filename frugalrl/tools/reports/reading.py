@@ -1,6 +1,5 @@
 """Finds run folders, and reads what a report needs of them. They may still be training."""
 
-import json
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -12,10 +11,9 @@ import numpy as np
 
 from frugalrl.errors import UsageError
 from frugalrl.storage import code, config, folder
-from frugalrl.tools.reports import baselines
+from frugalrl.tools.reports import baselines, logs
 
 WINDOW = 100  # episodes in a point of a learning curve
-_RETURN = "charts/episodic_return"
 
 
 @dataclass(eq=False)
@@ -41,13 +39,14 @@ def read_all(folders: Sequence[Path]) -> tuple[list[Record], list[str], list[str
             raise UsageError(f"{given} {'holds no run' if given.is_dir() else 'is not a folder'}")
         paths |= {path.resolve(): path for path in found}
     runs: list[Record] = []
-    problems, notes, env_ids = [], [], set()
+    notes: list[str] = []
+    problems, env_ids = [], set()
     for path in sorted(paths.values(), key=lambda path: not _is_ours(path)):
         try:
             if _is_ours(path):
-                runs.append(_read(path))
+                runs.append(_read(path, notes))
                 env_ids.add(runs[-1].config["settings"]["env_id"].strip())
-            elif (baseline := baselines.read(path, env_ids)) and len(baseline.returns):
+            elif (baseline := baselines.read(path, env_ids, notes)) and len(baseline.returns):
                 runs.append(as_record(path, baseline))
             else:
                 tags = f"{baselines.CLEANRL_TAG} nor {baselines.SB3_TAG}"
@@ -101,16 +100,15 @@ def as_record(path: Path, baseline: baselines.Baseline) -> Record:
     )
 
 
-def _read(path: Path) -> Record:
+def _read(path: Path, notes: list[str]) -> Record:
     described = config.read(path, "Left out")
-    lines = (path / folder.METRICS).read_bytes().split(b"\n")[:-1]  # the last may be half written
-    rows = json.loads(b"[" + b",".join(line for line in lines if line.strip()) + b"]")
+    rows = logs.rows(path / folder.METRICS, notes)
 
     def table(having: str) -> np.ndarray:
         found = [(r["global_step"], r["wall_time"], r[having]) for r in rows if having in r]
         return np.array(found, float).reshape(-1, 3)
 
-    curve = table(_RETURN)
+    curve = table(logs.RETURN)
     curve[:, 2] = trailing_means(curve[:, 2])
     summary = folder.read_summary(path) or _summary_so_far(rows)
     state = "finished" if summary["finished"] else "unfinished"
@@ -123,7 +121,7 @@ def _read(path: Path) -> Record:
         curve=curve,
         restarts=table("charts/restarts")[:, :2],
         seconds=summary["seconds"],
-        speed=summary["steps_per_second"],
+        speed=summary.get("steps_per_second") or 0,
     )
 
 
