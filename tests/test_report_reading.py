@@ -33,3 +33,25 @@ def test_a_damaged_tensorboard_record_is_left_out_and_named(place):
     (run,), _, notes = reading.read_all([Path("runs")])
     assert run.curve[:, [0, 2]].tolist() == [[10, 1], [30, 3]]
     assert notes[0].endswith(f"tfevents.1: the record at byte {size}")
+
+
+@pytest.mark.parametrize("place", ["tb", "results-v2", "Task-v0_after_Acrobot-v1", "MyTask-v0"])
+def test_the_task_of_a_baseline_is_asked_for_and_never_guessed(place):
+    write_run("runs/ours")
+    write_events(f"runs/{place}/PPO_1", [5])
+    runs, (problem,), _ = reading.read_all([Path("runs")])
+    assert len(runs) == 1
+    assert f"Add --baseline-task runs/{place}/PPO_1 ENV_ID" in problem
+
+
+def test_the_task_of_a_baseline_is_the_users_or_its_monitors_or_its_folders():
+    for name in ("told/A_1", "Acrobot-v1/B_1", "Acrobot-v1/C_1"):
+        write_events(f"runs/{name}", [5])
+    Path("runs/Acrobot-v1/B_1/0.monitor.csv").write_text('#{"env_id": "Maze-v0"}\nr,l,t\n')
+    runs, _, notes = reading.read_all([Path("runs")], {Path("runs/told").resolve(): "Mine"})
+    tasks = {run.config["script"]: run.config["settings"]["env_id"] for run in runs}
+    assert tasks == {"SB3 A": "Mine", "SB3 B": "Maze-v0", "SB3 C": "Acrobot-v1"}
+    assert notes == ["runs/Acrobot-v1/C_1 counts as a run on Acrobot-v1, which its path names."]
+    assert run_report("runs/told --baseline-task runs Mine")[0]["env_id"] == "Mine"
+    with pytest.raises(UsageError, match=r"--baseline-task: .*Mine is not a folder"):
+        run_report("runs --baseline-task Mine runs")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from frugalrl.errors import UsageError
 from frugalrl.storage import files
 from frugalrl.tools.options import at_least
 from frugalrl.tools.reports import published, references
@@ -17,6 +18,7 @@ class Wishes(NamedTuple):
     scales: dict[str, references.Scale]
     with_ours: bool
     published_scores: published.Scores
+    tasks_of_baselines: dict[Path, str]
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -50,6 +52,15 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help="scores to stand beside the aggregates: a column env_id, and one for each method",
     )
     parser.add_argument(
+        "--baseline-task",
+        "--baseline_task",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("FOLDER", "ENV_ID"),
+        help="the task of the Stable-Baselines3 runs in that folder; may be repeated",
+    )
+    parser.add_argument(
         "--with-ours",
         "--with_ours",
         action="store_true",
@@ -59,6 +70,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def read_wishes(options: argparse.Namespace) -> Wishes:
     scales = references.read(options.reference_scores) if options.reference_scores else {}
+    tasks = {files.typed_path(name).resolve(): task.strip() for name, task in options.baseline_task}
+    if missing := [folder for folder in tasks if not folder.is_dir()]:
+        raise UsageError(f"--baseline-task: {missing[0]} is not a folder")
     return Wishes(
         episodes=options.eval_episodes,
         at_once=options.jobs,
@@ -66,6 +80,7 @@ def read_wishes(options: argparse.Namespace) -> Wishes:
         scales=scales,
         with_ours=options.with_ours,
         published_scores=published.read(options.published) if options.published else {},
+        tasks_of_baselines=tasks,
     )
 
 
@@ -74,4 +89,4 @@ def write(folders: Sequence[Path], out: Path, wishes: Wishes) -> bool:
     # SciPy and Matplotlib take seconds to import, which a sweep's start need not wait for.
     from frugalrl.tools.reports import writing
 
-    return writing.write(folders, out, *wishes)
+    return writing.write(folders, out, wishes)

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Collection
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +16,6 @@ CLEANRL_TAG = "charts/episodic_return"  # for each episode
 SB3_TAG = "rollout/ep_rew_mean"  # a mean of the last 100 already
 _SETTINGS_TAG = "hyperparameters/text_summary"
 _BOOKKEEPING = re.compile("exp_name|track|cuda|torch_.*|wandb_.*|hf_.*|capture_video|.*_model")
-_ENV_ID = re.compile(r"[A-Za-z][A-Za-z0-9]*-v\d+")
 
 
 class Baseline(NamedTuple):
@@ -26,8 +25,8 @@ class Baseline(NamedTuple):
     is_smoothed: bool
 
 
-def read(path: Path, env_ids: Collection[str], notes: list[str]) -> Baseline | None:
-    """None if it has no returns. `env_ids` are those of the report's other runs."""
+def read(path: Path, find_task: Callable[[Path], str], notes: list[str]) -> Baseline | None:
+    """None if it has no returns. `find_task` is asked where the events do not say."""
     points: dict[str, list[tuple[float, ...]]] = {CLEANRL_TAG: [], SB3_TAG: []}
     settings: dict[str, Any] = {}
     seconds = 0.0  # of the earlier files
@@ -48,7 +47,7 @@ def read(path: Path, env_ids: Collection[str], notes: list[str]) -> Baseline | N
         name, seed = (
             (name, int(number)) if name and number.isdecimal() else (path.resolve().name, 1)
         )
-        env_id = _env_id_in(path, env_ids)
+        env_id = find_task(path)
         name = f"SB3 {name.replace(env_id, '').strip('_- ')}".strip()
         return Baseline(name, {"env_id": env_id, "seed": seed}, _table(points[SB3_TAG]), True)
     if not points[CLEANRL_TAG]:
@@ -58,7 +57,7 @@ def read(path: Path, env_ids: Collection[str], notes: list[str]) -> Baseline | N
             settings = {"env_id": env_id, "exp_name": name, "seed": int(number)} | settings
     name = f"CleanRL {settings.get('exp_name', path.resolve().name)}"
     settings = {key: value for key, value in settings.items() if not _BOOKKEEPING.fullmatch(key)}
-    settings["env_id"] = str(settings.get("env_id") or _env_id_in(path, env_ids))
+    settings["env_id"] = str(settings.get("env_id") or find_task(path))
     return Baseline(name, {"seed": 1} | settings, _table(points[CLEANRL_TAG]), False)
 
 
@@ -69,21 +68,6 @@ def _settings(markdown: str) -> dict[str, Any]:
             if isinstance(value := ast.literal_eval(text), int | float | None):
                 settings[name] = value
     return settings
-
-
-def _env_id_in(path: Path, env_ids: Collection[str]) -> str:
-    """Stable-Baselines3 does not record it, so it has to come from the names of the folders."""
-    for part in reversed(path.resolve().parts[-4:]):
-        known = [e for e in env_ids if re.search(rf"(?<![^\W_]){re.escape(_bare(e))}(?!\d)", part)]
-        if known or (known := _ENV_ID.findall(part)):
-            return max(known, key=len)
-    if len(env_ids) == 1:
-        return next(iter(env_ids))
-    raise ValueError("its task is unknown. Put it in a folder that is named after the --env-id")
-
-
-def _bare(env_id: str) -> str:
-    return re.split("[/:]", env_id)[-1]
 
 
 def _table(points: list[tuple[float, ...]]) -> np.ndarray:

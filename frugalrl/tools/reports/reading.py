@@ -2,8 +2,9 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from frugalrl.errors import UsageError
 from frugalrl.storage import code, config, folder
-from frugalrl.tools.reports import baselines, logs
+from frugalrl.tools.reports import baseline_tasks, baselines, logs
 
 WINDOW = 100  # episodes in a point of a learning curve
 
@@ -31,7 +32,9 @@ class Record:
     is_baseline: bool = False  # a curve alone, as of another library
 
 
-def read_all(folders: Sequence[Path]) -> tuple[list[Record], list[str], list[str]]:
+def read_all(
+    folders: Sequence[Path], tasks_of_baselines: Mapping[Path, str] | None = None
+) -> tuple[list[Record], list[str], list[str]]:
     """The runs in or under these, a note for each that cannot be read, and other notes."""
     paths: dict[Path, Path] = {}
     for given in folders:
@@ -40,13 +43,17 @@ def read_all(folders: Sequence[Path]) -> tuple[list[Record], list[str], list[str
         paths |= {path.resolve(): path for path in found}
     runs: list[Record] = []
     notes: list[str] = []
-    problems, env_ids = [], set()
+    problems: list[str] = []
+    env_ids: set[str] = set()
+    find_task = partial(
+        baseline_tasks.find, given=tasks_of_baselines or {}, env_ids=env_ids, notes=notes
+    )
     for path in sorted(paths.values(), key=lambda path: not _is_ours(path)):
         try:
             if _is_ours(path):
                 runs.append(_read(path, notes))
                 env_ids.add(runs[-1].config["settings"]["env_id"].strip())
-            elif (baseline := baselines.read(path, env_ids, notes)) and len(baseline.returns):
+            elif (baseline := baselines.read(path, find_task, notes)) and len(baseline.returns):
                 runs.append(as_record(path, baseline))
             else:
                 tags = f"{baselines.CLEANRL_TAG} nor {baselines.SB3_TAG}"

@@ -1,12 +1,13 @@
 """The steps of a report, and the files that it writes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from frugalrl.errors import warn
 from frugalrl.logs.terminal import say
 from frugalrl.storage import files
 from frugalrl.tools.reports import (
+    Wishes,
     comparing,
     figures,
     figures_over_tasks,
@@ -15,37 +16,26 @@ from frugalrl.tools.reports import (
     our_curves,
     page,
     playing,
-    published,
     ranking,
     reading,
     tables,
 )
 from frugalrl.tools.reports.drawing import Picture
-from frugalrl.tools.reports.references import Scale
 
 
-def write(
-    folders: Sequence[Path],
-    out: Path,
-    episodes: int,
-    at_once: int | None,
-    labels: Mapping[str, str],
-    scales: Mapping[str, Scale],
-    with_ours: bool,
-    published_scores: published.Scores,
-) -> bool:
-    runs, problems, notes = reading.read_all(folders)
-    if with_ours:
+def write(folders: Sequence[Path], out: Path, wishes: Wishes) -> bool:
+    runs, problems, notes = reading.read_all(folders, wishes.tasks_of_baselines)
+    if wishes.with_ours:
         for env_id in sorted({run.config["settings"]["env_id"].strip() for run in runs}):
             runs += (ours := our_curves.read([env_id]))
             if not ours:
                 notes.append(f"FrugalRL has no curves of its own for {env_id}")
     tasks, repeats = grouping.by_task(runs)
-    tasks = grouping.renamed(tasks, labels)
+    tasks = grouping.renamed(tasks, wishes.labels)
     files.make_folder(out, "--out")
     runs = [run for task in tasks for setting in task.settings for run in setting.runs]
-    if episodes:
-        problems += playing.play_best_models(runs, episodes, at_once)
+    if wishes.episodes:
+        problems += playing.play_best_models(runs, wishes.episodes, wishes.at_once)
 
     sections: list[page.Section] = []
     for number, task in enumerate(tasks, 1):
@@ -55,7 +45,7 @@ def write(
     ranked = [(section.task, section.ranking) for section in sections]
     _save_table(out / "results", tables.as_records(ranked), tables.for_paper(ranked))
 
-    comparison, remarks = comparing.compare(ranked, scales, published_scores)
+    comparison, remarks = comparing.compare(ranked, wishes.scales, wishes.published_scores)
     overview = None
     for outdated in out.glob("aggregate*"):
         if outdated.stem in ("aggregate", *figures_over_tasks.NAMES):
