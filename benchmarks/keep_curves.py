@@ -10,6 +10,7 @@ import argparse
 import json
 import math
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -18,7 +19,7 @@ from harness import ROOT
 from matplotlib.ticker import EngFormatter
 
 from frugalrl.storage import files
-from frugalrl.tools.reports import grouping, our_curves, reading
+from frugalrl.tools.reports import grouping, our_curves, reading, smoothing
 
 POINTS, COLUMNS = 60, 3
 
@@ -85,6 +86,7 @@ if __name__ == "__main__":
     runs, problems, _ = reading.read_all(options.folders)
     if problems:
         raise SystemExit("\n".join(problems))
+    runs = [replace(run, window=smoothing.CUSTOMARY) for run in runs]  # as a report takes them
     for task in grouping.by_task(runs)[0]:
         keep(task, options.commit)
     draw(ROOT / "docs/images/results.png")

@@ -16,14 +16,14 @@ from frugalrl.tools.reports import figures, grouping, ranking, reading
 
 
 def test_curves_are_means_of_the_last_100_episodes_with_a_band_over_seeds():
-    write_run("runs/a", range(300))
+    write_run("runs/a", range(3000))
     write_run("runs/b", [1000] * 150, False, seed=2)
     (setting,) = tasks_in()[0].settings
     assert setting.runs[0].curve[[0, 2, 99, 100, 299], 2].tolist() == [0, 1, 49.5, 50.5, 249.5]
     for axis, unit in ((0, 10), (1, 1)):
         at = {x: rest for x, *rest in figures.band(setting, axis).T}
         assert at[150 * unit] == [99.5, 549.75, 1000]
-        assert at[300 * unit] == [249.5] * 3  # only one seed came so far
+        assert at[3000 * unit] == [2949.5] * 3  # only one seed came so far
 
 
 def test_a_finished_seed_stays_in_the_curve_by_wall_time():
@@ -46,7 +46,7 @@ def test_a_run_in_training_is_read_and_its_resumes_are_marked():
     assert (run.state, run.steps, run.speed) == ("unfinished", 60, 10)
     assert run.seconds == {"updates": 6, "evaluation": 2}
     marks = [line for line in figures._curves(task, 0).axes[0].lines if line.get_gid()]
-    assert [mark.get_xydata().tolist() for mark in marks] == [[[20, 2]]]
+    assert [mark.get_xydata().tolist() for mark in marks] == [[[20, 4]]]
 
 
 @pytest.mark.parametrize(
@@ -143,7 +143,7 @@ def test_best_models_play_once_and_one_that_cannot_is_named(monkeypatch, capsys)
     tiny_script.train(tiny_script.Args(run_dir="runs/good"))
     (write_run("runs/bad", source="1 / 0") / "best_model.npz").touch()
     bad, good = run_report("runs --eval-episodes 1e1", expect=1)
-    assert (good["score"], bad["score"]) == ("10.0", "1.5")
+    assert (good["score"], bad["score"]) == ("10.0", "2.0")
     assert "best model in 10 episodes" in good["score_is"]
     assert "runs/bad did not play: ZeroDivisionError" in Path("report/report.html").read_text()
     assert len(list(Path("report").glob("2-*-returns*.png"))) == 2

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from made_up_runs import write_events, write_run
 
-from frugalrl.tools.reports import reading
+from frugalrl.tools.reports import ranking, reading
 
 ROW = b'{"global_step": 15, "wall_time": 1, "charts/episodic_return": %s}'
 
@@ -55,3 +55,23 @@ def test_the_task_of_a_baseline_is_the_users_or_its_monitors_or_its_folders():
     assert run_report("runs/told --baseline-task runs Mine")[0]["env_id"] == "Mine"
     with pytest.raises(UsageError, match=r"--baseline-task: .*Mine is not a folder"):
         run_report("runs --baseline-task Mine runs")
+
+
+def test_the_curve_of_a_short_run_ends_where_its_policy_is():
+    write_run("runs/pendulum", [-1200] * 50 + [-168] * 25, env_id="A")
+    # Short episodes at first and long ones at last, so most are of the first few steps.
+    steps = [*range(10, 3010, 10), *range(3500, 10_001, 500)]
+    rows = [
+        {"global_step": step, "wall_time": 1, "charts/episodic_return": 500 if step > 3000 else 10}
+        for step in steps
+    ]
+    write_run("runs/cartpole", [], more=rows, env_id="B")
+    assert [ranking.rank(task).standings[0].scores for task in tasks_in()] == [[-168], [500]]
+
+
+def test_beside_a_curve_that_came_smoothed_ours_get_the_same_window():
+    write_run("runs/ours", [0] * 30 + [8] * 10)
+    write_events("runs/Task-v0/PPO_1", [3])
+    ranked = ranking.rank(tasks_in()[0])
+    assert [standing.scores for standing in ranked.standings] == [[3], [2]]
+    assert ranked.basis.endswith("last 100 training episodes")

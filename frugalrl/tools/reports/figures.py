@@ -12,7 +12,6 @@ from frugalrl.logs import timing
 from frugalrl.tools.reports import drawing
 from frugalrl.tools.reports.drawing import Picture
 from frugalrl.tools.reports.grouping import Setting, Task
-from frugalrl.tools.reports.reading import WINDOW
 from frugalrl.tools.reports.tables import number
 
 _POINTS = 300
@@ -29,7 +28,7 @@ def draw_all(task: Task) -> list[Picture]:
     with matplotlib.rc_context(drawing.STYLE):
         if any(len(run.curve) for run in runs):
             caption = (
-                f"Training returns, smoothed over {WINDOW} episodes. A line is the mean of the "
+                f"At each point, the mean return of the {runs[0].window}. A line is the mean of the "
                 "seeds that came so far, and its band runs from their lowest to their highest."
             )
             add("curves-steps", "Learning, by steps", caption, _curves(task, _STEPS))

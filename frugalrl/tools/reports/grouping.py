@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from frugalrl.errors import UsageError
 from frugalrl.flags import as_one_word, flag
 from frugalrl.storage import config
-from frugalrl.tools.reports.reading import Record
+from frugalrl.tools.reports.reading import Record, smoothed_alike
 
 _NAMES = ("script", "exp_name", "preset")  # these say more in a label than the flags behind them
 _ACTORS = ("num_actors", "chunk_steps", "free_actors")  # as a run last had them
@@ -39,7 +39,9 @@ def by_task(runs: Sequence[Record]) -> tuple[list[Task], list[str]]:
     for run in runs:
         grouped[run.config["settings"]["env_id"].strip()].append(run)
     notes: list[str] = []
-    tasks = [_task(name, grouped[name], notes) for name in sorted(grouped, key=_order)]
+    tasks = [
+        _task(name, smoothed_alike(grouped[name]), notes) for name in sorted(grouped, key=_order)
+    ]
     return _with_methods(tasks), notes
 
 

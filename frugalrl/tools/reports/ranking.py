@@ -7,7 +7,6 @@ import numpy as np
 from scipy import stats
 
 from frugalrl.tools.reports.grouping import Setting, Task
-from frugalrl.tools.reports.reading import WINDOW
 
 CONFIDENCE = 0.95
 
@@ -52,7 +51,7 @@ def rank(task: Task) -> Ranking:
     ]
     if played:
         return Ranking(f"mean return of the best model in {len(played[0]):,} episodes", standings)
-    return Ranking(f"mean return of the last {WINDOW} training episodes", standings)
+    return Ranking(f"mean return of the {runs[0].window}", standings)
 
 
 def interval(scores: list[float]) -> tuple[float, float] | None:

@@ -3,8 +3,8 @@
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,7 @@ import numpy as np
 
 from frugalrl.errors import UsageError
 from frugalrl.storage import code, config, folder
-from frugalrl.tools.reports import baseline_tasks, baselines, logs
-
-WINDOW = 100  # episodes in a point of a learning curve
+from frugalrl.tools.reports import baseline_tasks, baselines, logs, smoothing
 
 
 @dataclass(eq=False)
@@ -24,12 +22,18 @@ class Record:
     code: dict[str, str]  # the fingerprint of each module, and under "" of the script
     state: str  # finished, unfinished or failed
     steps: int
-    curve: np.ndarray  # [episodes, 3]: step, wall time, and the mean of the last WINDOW returns
+    points: np.ndarray  # [episodes, 3]: step, wall time and return
     restarts: np.ndarray  # [restarts, 2]: step and wall time
     seconds: dict[str, float]  # by phase
     speed: float
     returns: np.ndarray | None = None  # of its best model, once that has played
     is_baseline: bool = False  # a curve alone, as of another library
+    is_smoothed: bool = False  # whether its points are means of 100 episodes already
+    window: str = smoothing.RECENT
+
+    @cached_property
+    def curve(self) -> np.ndarray:
+        return self.points if self.is_smoothed else smoothing.smoothed(self.points, self.window)
 
 
 def read_all(
@@ -67,11 +71,11 @@ def read_all(
     return runs, problems, notes
 
 
-def trailing_means(values: np.ndarray) -> np.ndarray:
-    """Each over the last WINDOW values, or as many as there are."""
-    sums = np.cumsum(values)
-    sums[WINDOW:] -= sums[:-WINDOW].copy()
-    return sums / np.minimum(np.arange(len(values)) + 1, WINDOW)
+def smoothed_alike(runs: list[Record]) -> list[Record]:
+    """A curve that came smoothed lags, so the others of its task must lag as much to be fair."""
+    if any(run.is_smoothed for run in runs):
+        return [replace(run, window=smoothing.CUSTOMARY) for run in runs]
+    return runs
 
 
 def _runs_under(top: Path) -> Iterator[Path]:
@@ -90,8 +94,6 @@ def _is_ours(path: Path) -> bool:
 
 def as_record(path: Path, baseline: baselines.Baseline) -> Record:
     curve, settings = baseline.returns, baseline.settings
-    if not baseline.is_smoothed:
-        curve[:, 2] = trailing_means(curve[:, 2])
     steps, seconds = int(curve[-1, 0]), float(curve[:, 1].max())
     return Record(
         path=path,
@@ -99,11 +101,12 @@ def as_record(path: Path, baseline: baselines.Baseline) -> Record:
         code={"": ""},
         state="finished" if steps >= 0.9 * settings.get("total_timesteps", 0) else "unfinished",
         steps=steps,
-        curve=curve,
+        points=curve,
         restarts=np.zeros((0, 2)),
         seconds={"other": seconds},
         speed=steps / seconds if seconds else 0,
         is_baseline=True,
+        is_smoothed=baseline.is_smoothed,
     )
 
 
@@ -113,10 +116,8 @@ def _read(path: Path, notes: list[str]) -> Record:
 
     def table(having: str) -> np.ndarray:
         found = [(r["global_step"], r["wall_time"], r[having]) for r in rows if having in r]
-        return np.array(found, float).reshape(-1, 3)
+        return np.array(sorted(found, key=lambda point: point[0]), float).reshape(-1, 3)
 
-    curve = table(logs.RETURN)
-    curve[:, 2] = trailing_means(curve[:, 2])
     summary = folder.read_summary(path) or _summary_so_far(rows)
     state = "finished" if summary["finished"] else "unfinished"
     return Record(
@@ -125,7 +126,7 @@ def _read(path: Path, notes: list[str]) -> Record:
         code=code.of_run(path, described).fingerprints(),
         state="failed" if (path / folder.ERROR).exists() else state,
         steps=summary["global_step"],
-        curve=curve,
+        points=table(logs.RETURN),
         restarts=table("charts/restarts")[:, :2],
         seconds=summary["seconds"],
         speed=summary.get("steps_per_second") or 0,
