@@ -3,8 +3,9 @@
 from pathlib import Path
 
 import pytest
-from made_up_runs import write_events, write_run
+from made_up_runs import run_report, tasks_in, write_events, write_run
 
+from frugalrl import UsageError
 from frugalrl.tools.reports import ranking, reading
 
 ROW = b'{"global_step": 15, "wall_time": 1, "charts/episodic_return": %s}'
@@ -24,7 +25,7 @@ def test_a_bad_line_of_metrics_is_left_out_and_named(line):
     assert note.endswith("runs/a/metrics.jsonl: line 2")
 
 
-@pytest.mark.parametrize("place", [0, 5, 9, -5, -1], ids="length huge sum value end".split())
+@pytest.mark.parametrize("place", [0, 5, 9, -5, -1], ids=["length", "huge", "sum", "value", "end"])
 def test_a_damaged_tensorboard_record_is_left_out_and_named(place):
     file = write_events("runs/CartPole-v1/PPO_1", [1, 2, 3])
     size = len(content := bytearray(file.read_bytes())) // 3

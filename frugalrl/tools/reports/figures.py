@@ -28,8 +28,8 @@ def draw_all(task: Task) -> list[Picture]:
     with matplotlib.rc_context(drawing.STYLE):
         if any(len(run.curve) for run in runs):
             caption = (
-                f"At each point, the mean return of the {runs[0].window}. A line is the mean of the "
-                "seeds that came so far, and its band runs from their lowest to their highest."
+                f"At each point, the mean return of the {runs[0].window}. A line is the mean of "
+                "the seeds that came so far, and its band runs from their lowest to their highest."
             )
             add("curves-steps", "Learning, by steps", caption, _curves(task, _STEPS))
             caption = (
