@@ -12,47 +12,95 @@ import numpy as np
 
 from frugalrl.tools.reports import aggregates, comparing, ranking
 
-TASKS = 5
-MEANS = np.linspace(0.3, 1.1, TASKS)[:, None]
-Draw = Callable[[np.random.Generator, int], np.ndarray]  # [tasks, seeds], with the means above
+Draw = Callable[[np.random.Generator, int, int], np.ndarray]  # [tasks, trials, seeds]
+FIVE, MANY = np.linspace(0.3, 1.1, 5), np.geomspace(0.02, 8, 26)
+RIVAL = 0.9  # times the scores
+SEEDS = (2, 3, 5, 10)
 
 
-def normal(rng: np.random.Generator, seeds: int) -> np.ndarray:
-    return MEANS + 0.15 * rng.normal(size=(TASKS, seeds))
+def normal(means: np.ndarray, spreads: np.ndarray | float) -> Draw:
+    def draw(rng: np.random.Generator, trials: int, seeds: int) -> np.ndarray:
+        return rng.normal(means, spreads, (seeds, trials, len(means))).T
+
+    return draw
 
 
-def with_failures(rng: np.random.Generator, seeds: int) -> np.ndarray:
-    """One seed in five learns nothing."""
-    return MEANS / 0.8 * rng.normal(1, 0.1, (TASKS, seeds)) * (rng.random((TASKS, seeds)) < 0.8)
+def with_failures(rng: np.random.Generator, trials: int, seeds: int) -> np.ndarray:
+    scores = normal(FIVE / 0.8, FIVE / 8)(rng, trials, seeds)
+    return scores * (rng.random(scores.shape) < 0.8)
 
 
-def coverage(draw: Draw, seeds: int, trials: int) -> list[float]:
-    rng, measures = np.random.default_rng(seeds), comparing.MEASURES.values()
-    truths = [measure(list(draw(rng, 200_000))) for measure in measures]
-    hits = []
+FAMILIES = {
+    "5 tasks": normal(FIVE, 0.15),
+    "5 tasks, one 30 times as noisy": normal(FIVE + 0.1, np.array([0.01] * 4 + [0.3])),
+    "2 tasks, one 5 times as noisy": normal(np.array([0.5, 0.6]), np.array([0.3, 0.06])),
+    "26 tasks, from 0.02 to 8": normal(MANY, 0.3 * MANY),
+    "7 tasks, 4 tied at the median": normal(np.repeat([0.0, 2.0], [4, 3]), 0.1),
+    "Not normal: one seed in five learns nothing": with_failures,
+}
+
+
+def coverage(draw: Draw, seeds: int, trials: int) -> dict[str, float]:
+    """For the profile, that of its worst threshold."""
+    rng = np.random.default_rng(seeds)
+    many, scores = draw(rng, 1, 200_000), list(draw(rng, trials, seeds))
+
+    def held(estimate: aggregates.Estimate, truth: np.ndarray) -> float:
+        is_held = (estimate.low <= truth) & (truth <= estimate.high)
+        return float(is_held.mean(axis=-1).min())
+
+    ends = [ranking.interval(row.tolist()) for row in scores[0]]
+    shares = {
+        "One task's mean": np.mean(
+            [low <= many[0].mean() <= high for low, high in filter(None, ends)]
+        )
+    }
+    profile = partial(aggregates.profile, thresholds=np.linspace(0.1, 1.5, 15))
+    for name, measure in (comparing.MEASURES | {"Profile": profile}).items():
+        shares[name] = held(measure(scores), measure(list(many)).value)
+
+    rivals = list(RIVAL * draw(rng, trials, seeds))
+    truth = (np.sign(many - RIVAL * draw(rng, 1, 200_000)).mean() + 1) / 2
+    shares["Improvement"] = held(aggregates.probability_of_improvement(scores, rivals), truth)
+    return shares
+
+
+def right_verdicts(spreads: list[float], seeds: int, trials: int) -> float:
+    """How often none of some settings with one mean is called worse."""
+    rng, count = np.random.default_rng(seeds), 0
     for _ in range(trials):
-        scores = list(draw(rng, seeds))
-        intervals = [aggregates.estimate(measure, scores, 1_000)[1:] for measure in measures]
-        pairs = [(MEANS[0, 0], ranking.interval(scores[0].tolist()))]
-        pairs += zip(truths, intervals, strict=True)
-        hits.append([bool(ends and ends[0] <= truth <= ends[1]) for truth, ends in pairs])
-    return np.mean(hits, axis=0).tolist()
+        best, *others = sorted(rng.normal(0, spreads, (seeds, len(spreads))).T.tolist(), key=sum)[
+            ::-1
+        ]
+        count += all(ranking.verdict(other, best, len(spreads)) != "worse" for other in others)
+    return count / trials
 
 
 def print_coverage(trials: int) -> None:
-    print(f"| Scores | Seeds | One task's mean | {' | '.join(comparing.MEASURES)} |")
-    print("|---" * 7 + "|")
-    for name, draw in {"Normal": normal, "One seed in five fails": with_failures}.items():
-        for seeds in (3, 5, 10):
-            shares = " | ".join(f"{share:.0%}" for share in coverage(draw, seeds, trials))
-            print(f"| {name} | {seeds} | {shares} |", flush=True)
+    def row(*cells: object) -> None:
+        print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+    def listed(shares: list[float]) -> str:
+        return ", ".join(f"{100 * share:.0f}" for share in shares)
+
+    print(f"Per cent, with {SEEDS} seeds.")
+    for index, (name, draw) in enumerate(FAMILIES.items()):
+        found = [coverage(draw, seeds, trials) for seeds in SEEDS]
+        if not index:
+            row("Scores", *found[0])
+            print("|---" * (len(found[0]) + 1) + "|")
+        row(name, *(listed([shares[column] for shares in found]) for column in found[0]))
+    for spreads in ([1.0, 1.0], [1.0, 5.0], [1.0] * 8):
+        shares = [right_verdicts(spreads, seeds, trials) for seeds in SEEDS]
+        print(f"No equal setting is called worse, with spreads {spreads}: {listed(shares)}")
 
 
 def compare_with_rliable() -> None:
+    """Prints the differences in the values. Its intervals are a bootstrap's, and ours are not."""
     from rliable import library, metrics
 
     rng = np.random.default_rng(0)
-    first, second = normal(rng, 7), normal(rng, 7) - 0.1
+    first, second = FAMILIES["5 tasks"](rng, 2, 7).swapaxes(0, 1)
     theirs = {
         "IQM": metrics.aggregate_iqm,
         "Median": metrics.aggregate_median,
@@ -60,29 +108,18 @@ def compare_with_rliable() -> None:
         "Optimality gap": metrics.aggregate_optimality_gap,
     }
 
-    def show(name: str, ours: aggregates.Estimate, result: tuple[dict, dict]) -> None:
-        values, ends = result[0]["x"], result[1]["x"]
-        gaps = np.abs(ours.value - values).max(), np.abs(np.ravel(ours[1:]) - ends.ravel()).max()
-        print(f"| {name} | {gaps[0]:.1e} | {gaps[1]:.4f} | {np.max(ours.high - ours.low):.3f} |")
-
-    print(
-        "| Measure | Gap in the value | Gap in the interval's ends | Its width |\n|---|---|---|---|"
-    )
     for name, measure in comparing.MEASURES.items():
-        result = library.get_interval_estimates({"x": first.T}, theirs[name], reps=10_000)
-        show(name, aggregates.estimate(measure, list(first)), result)
-    ours = aggregates.estimate(aggregates.probability_of_improvement, [*first, *second], 2_000)
-    both = {"x": (first.T, second.T)}
-    result = library.get_interval_estimates(both, metrics.probability_of_improvement, reps=2_000)
-    show("Probability of improvement", ours, result)
+        print(name, measure(list(first)).value - theirs[name](first.T))
+    chance = aggregates.probability_of_improvement(list(first), list(second)).value
+    print("Improvement", chance - metrics.probability_of_improvement(first.T, second.T))
     thresholds = np.linspace(0, 1.5, 16)
-    ours = aggregates.estimate(partial(aggregates.profile, thresholds=thresholds), list(first))
-    show("Profile", ours, library.create_performance_profile({"x": first.T}, thresholds))
+    profile = library.create_performance_profile({"x": first.T}, thresholds)[0]["x"]
+    print("Profile", np.abs(aggregates.profile(list(first), thresholds).value - profile).max())
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=1_000)
+    parser.add_argument("--trials", type=int, default=4_000)
     parser.add_argument("--rliable", action="store_true", help="compare with that package")
     options = parser.parse_args()
     compare_with_rliable() if options.rliable else print_coverage(options.trials)

@@ -110,8 +110,18 @@ def test_intervals_and_verdicts_are_wrong_about_as_often_as_they_say():
     assert 0 < verdicts.count("worse") <= 25
     intervals = [ranking.interval(rng.normal(size=3).tolist()) for _ in range(500)]
     assert 460 <= sum(low < 0 < high for low, high in intervals) <= 490
+    assert ranking.interval([500, 500, 500]) is None
     assert ranking.verdict([1, 1], [1, 1]) == "within the noise"
     assert ranking.verdict([0, 0], [1, 1]) == "worse"
+
+
+def test_among_many_equal_settings_none_is_called_worse():
+    rng = np.random.default_rng(0)
+    for arm, seed in np.ndindex(20, 5):
+        write_run(f"runs/{arm}-{seed}", [rng.normal() - 20 * (arm == 0)], arm=arm, seed=seed)
+    standings = ranking.rank(tasks_in()[0]).standings
+    assert [s.setting.label for s in standings if s.verdict == "worse"] == ["0"]
+    assert "worse" in [ranking.verdict(s.scores, standings[0].scores) for s in standings[:-1]]
 
 
 @pytest.mark.filterwarnings("error")

@@ -29,25 +29,52 @@ SCORES = [np.array([0.0, 0.2, 0.4, 3.0]), np.array([0.5, 0.7]), np.array([1.0, 1
 
 def test_the_aggregates_by_hand():
     even = [np.array([0.0, 0.2, 0.4, 3.0]), np.array([0.5, 0.7, 1.0, 1.5])]
-    assert aggregates.interquartile_mean(even) == pytest.approx((0.4 + 0.5 + 0.7 + 1) / 4)
+    assert aggregates.interquartile_mean(even).value == pytest.approx((0.4 + 0.5 + 0.7 + 1) / 4)
     # Each task has a third of the weight, so a run of the first has 1/12 and any other 1/6.
-    assert aggregates.interquartile_mean(SCORES) == pytest.approx((0.5 + 0.7 + 1) / 3)
-    assert aggregates.median(SCORES) == pytest.approx(0.9)
-    assert aggregates.mean(SCORES) == pytest.approx((0.9 + 0.6 + 1.25) / 3)
-    assert aggregates.optimality_gap(SCORES) == pytest.approx((0.6 + 0.4 + 0) / 3)
-    shares = aggregates.profile(SCORES, np.array([-1, 0.5, 1.5]))
+    assert aggregates.interquartile_mean(SCORES).value == pytest.approx((0.5 + 0.7 + 1) / 3)
+    assert aggregates.median(SCORES).value == pytest.approx(0.9)
+    assert aggregates.mean(SCORES).value == pytest.approx((0.9 + 0.6 + 1.25) / 3)
+    assert aggregates.optimality_gap(SCORES).value == pytest.approx((0.6 + 0.4 + 0) / 3)
+    shares = aggregates.profile(SCORES, np.array([-1, 0.5, 1.5])).value
     assert shares == pytest.approx([1, (1 / 4 + 1 / 2 + 1) / 3, 1 / 12])
     rival = [np.array([0.2, 0.3]), np.array([9.0]), np.array([0.0])]
-    chance = aggregates.probability_of_improvement(SCORES + rival)
+    chance = aggregates.probability_of_improvement(SCORES, rival).value
     assert chance == pytest.approx((4.5 / 8 + 0 + 1) / 3)
 
 
-def test_the_bootstrap_draws_each_tasks_seeds_apart():
+@pytest.mark.filterwarnings("error")
+def test_the_intervals_by_hand():
     steady = [np.full(3, 0.0), np.full(3, 1.0)]
-    assert aggregates.estimate(aggregates.mean, steady) == (0.5, 0.5, 0.5)
-    # The first task's mean is 0, 1/2 or 1, each end with a chance of 1/4.
-    assert aggregates.estimate(aggregates.mean, [np.arange(2.0), steady[1]]) == (0.75, 0.5, 1)
-    assert np.isnan(aggregates.estimate(aggregates.mean, [np.ones(1), np.arange(3.0)]).low)
+    assert aggregates.mean(steady) == (0.5, 0.5, 0.5)  # the tasks differ, and the seeds do not
+    reach = 4.303 / 3**0.5 / 2  # Student's t with 2 degrees of freedom, on one task of two
+    found = aggregates.mean([np.arange(3.0), steady[1]])
+    assert found == pytest.approx((1, 1 - reach, 1 + reach), abs=1e-3)
+    wins = aggregates.probability_of_improvement([task + 1 for task in steady], steady)
+    assert wins == pytest.approx((1, 0.025 ** (1 / 6), 1))  # six of six could be luck
+    for measure in comparing.MEASURES.values():
+        assert np.isnan(measure([np.ones(1), np.arange(3.0)]).low)
+
+
+@pytest.mark.parametrize("seeds", [3, 5])
+@pytest.mark.parametrize(
+    ("means", "spreads"),
+    [([0.3, 0.5, 0.7, 0.9, 1.1], 0.15), ([0, 0.2, 0.5, 1.2, 8], [0.01, 0.01, 0.01, 0.3, 0.01])],
+)
+def test_intervals_over_tasks_hold_the_truth(means, spreads, seeds):
+    def draw(trials, count):
+        return list(rng.normal(means, spreads, (count, trials, len(means))).T)
+
+    rng = np.random.default_rng(0)
+    measures = comparing.MEASURES | {
+        "profile": lambda scores: aggregates.profile(scores, np.array([0.4, 1, 1.3])),
+        "better": lambda scores: aggregates.probability_of_improvement(
+            scores, [task - 0.1 for task in draw(*scores[0].shape)]
+        ),
+    }
+    for name, measure in measures.items():
+        truth = measure(draw(50, 400)).value.mean(axis=-1, keepdims=True)
+        _, low, high = measure(draw(2000, seeds))
+        assert ((low <= truth) & (truth <= high)).mean(axis=-1).min() >= 0.93, name
 
 
 def write_comparison():
@@ -75,7 +102,7 @@ def test_a_report_over_tasks_has_aggregates_under_the_users_names():
     pictures = {path.stem for path in Path("report").glob("*.png")}
     assert pictures == {path.stem for path in Path("report").glob("*.pdf")}
     assert r"Maze & Ours (50\%) & 200 &" in Path("report/results.tex").read_text()
-    assert "| Ours (50%) | 1.50 (1.00 to 2.00) |" in Path("report/aggregate.md").read_text()
+    assert "| Ours (50%) | 1.50 (" in Path("report/aggregate.md").read_text()
     with pytest.raises(UsageError, match=r"--label mien: .* It has: base\.py; mine\.py"):
         run_report("runs --label mien Ours")
 
@@ -132,7 +159,7 @@ def test_published_scores_stand_beside_the_aggregates(capsys):
     assert [row["setting_label"] for row in rows] == ["base.py", "mine.py", "Old (published)"]
     assert float(rows[2]["mean"]) == pytest.approx((1 + 0.5) / 2)
     assert "| Old (published) | - | 0.750 | 0.750 | - |" in Path("report/aggregate.md").read_text()
-    assert "| mine.py | 1.50 (1.00 to 2.00) |" in Path("report/aggregate.md").read_text()
+    assert "| mine.py | 1.50 (" in Path("report/aggregate.md").read_text()
     assert "published Half done: it has no score for Maze-v0" in capsys.readouterr().err
 
     run_report("runs/Maze-v0mine.py0 --published paper.csv")

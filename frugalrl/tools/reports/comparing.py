@@ -67,9 +67,7 @@ def compare(
     methods = [_method(label, [found[label][i] for i in chosen], scales) for label in labels]
     best = max(methods, key=lambda method: float(method.estimates["IQM"].value))
     chances = {
-        other.label: aggregates.estimate(
-            aggregates.probability_of_improvement, best.scores + other.scores, resamples=2_000
-        )
+        other.label: aggregates.probability_of_improvement(best.scores, other.scores)
         for other in methods
         if other is not best
     }
@@ -101,7 +99,7 @@ def _scale(task: Task, ranking: Ranking, given: Mapping[str, Scale]) -> Scale:
 def _method(label: str, standings: list[Standing], scales: list[Scale]) -> Method:
     pairs = zip(standings, scales, strict=True)
     scores = [scale.apply(np.array(standing.scores)) for standing, scale in pairs]
-    estimates = {name: aggregates.estimate(measure, scores) for name, measure in MEASURES.items()}
+    estimates = {name: measure(scores) for name, measure in MEASURES.items()}
     return Method(label, [standing.setting.runs for standing in standings], scores, estimates)
 
 
@@ -117,6 +115,6 @@ def _published(
             continue
         scores = [scale.apply(np.array([r])) for r, scale in zip(returns, scales, strict=True)]
         estimates = dict.fromkeys(MEASURES, Estimate(np.nan, np.nan, np.nan))
-        estimates |= {m: aggregates.estimate(MEASURES[m], scores) for m in _OF_TASK_MEANS}
+        estimates |= {m: MEASURES[m](scores) for m in _OF_TASK_MEANS}
         methods.append(Method(f"{name} (published)", [], scores, estimates))
     return methods, notes

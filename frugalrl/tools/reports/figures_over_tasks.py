@@ -1,7 +1,6 @@
 """The pictures of all tasks together. Each method has one colour in all of them."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import matplotlib
 import numpy as np
@@ -16,7 +15,7 @@ from frugalrl.tools.reports.drawing import Picture
 from frugalrl.tools.reports.reading import Record
 
 NAMES = ("aggregate-scores", "aggregate-profiles", "aggregate-improvement", "aggregate-curve")
-_POINTS, _RESAMPLES = 50, 1_000
+_POINTS = 50
 
 
 def draw_all(comparison: Comparison) -> list[Picture]:
@@ -51,7 +50,7 @@ def curve(comparison: Comparison, method: Method) -> tuple[np.ndarray, Estimate]
     if not (is_known := np.isfinite(np.concatenate(tasks, axis=1)).all(axis=1)).any():
         return None
     tasks = [task[is_known] for task in tasks]
-    return shares[is_known], aggregates.estimate(aggregates.interquartile_mean, tasks, _RESAMPLES)
+    return shares[is_known], aggregates.interquartile_mean(tasks)
 
 
 def _budgets(comparison: Comparison) -> list[int]:
@@ -104,10 +103,8 @@ def _profiles(comparison: Comparison) -> Figure:
     # A few Atari games reach hundreds of times the human score.
     low, high = min(scores.min(), 0), max(min(scores.max(), 8), 1)
     thresholds = np.linspace(low, 1.02 * high, 4 * _POINTS)
-    profile = partial(aggregates.profile, thresholds=thresholds)
     lines = [
-        (thresholds, aggregates.estimate(profile, method.scores, _RESAMPLES))
-        for method in comparison.methods
+        (thresholds, aggregates.profile(method.scores, thresholds)) for method in comparison.methods
     ]
     figure, axes = _bands(comparison, lines)
     axes.set(xlabel="normalised score", ylabel="share of runs above it", ylim=(-0.02, 1.02))

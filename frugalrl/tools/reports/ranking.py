@@ -6,9 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
+from frugalrl.tools.reports import intervals
 from frugalrl.tools.reports.grouping import Setting, Task
-
-CONFIDENCE = 0.95
 
 
 class Standing(NamedTuple):
@@ -39,12 +38,13 @@ def rank(task: Task) -> Ranking:
 
     scored = [(setting, scores_of(setting)) for setting in task.settings]
     scored.sort(key=lambda pair: -np.mean(pair[1]) if pair[1] else math.inf)
+    rivals = sum(len(scores) > 1 for _, scores in scored)
     standings = [
         Standing(
             setting,
             scores,
             interval(scores),
-            "best" if scores and not place else verdict(scores, scored[0][1]),
+            "best" if scores and not place else verdict(scores, scored[0][1], rivals),
             float(np.mean(last)) if (last := last_returns(setting)) else None,
         )
         for place, (setting, scores) in enumerate(scored)
@@ -55,19 +55,22 @@ def rank(task: Task) -> Ranking:
 
 
 def interval(scores: list[float]) -> tuple[float, float] | None:
-    """Student's t interval of the mean. A bootstrap could not leave the range of a few seeds."""
-    if (count := len(scores)) < 2:
+    """Student's t interval of the mean. Seeds that all agree do not show how others may differ."""
+    if len(set(scores)) < 2:
         return None
-    reach = stats.t.ppf((1 + CONFIDENCE) / 2, count - 1) * stats.sem(scores)
+    reach = intervals.reach([np.array(scores)])
     return float(np.mean(scores) - reach), float(np.mean(scores) + reach)
 
 
-def verdict(scores: list[float], best: list[float]) -> str:
-    """By Welch's test: with a few seeds, a bootstrap finds differences that are not there."""
+def verdict(scores: list[float], best: list[float], settings: int = 2) -> str:
+    """Any of the settings could have come first by luck, so all their pairs share the risk."""
     if not scores:
         return "no score yet"
     if min(len(scores), len(best)) < 2:
         return "one seed cannot tell"
     ours, theirs = ((np.mean(x), np.std(x, ddof=1), len(x)) for x in (scores, best))
-    chance = stats.ttest_ind_from_stats(*ours, *theirs, equal_var=False).pvalue
-    return "worse" if chance < 1 - CONFIDENCE else "within the noise"  # NaN if all are equal
+    chance = stats.ttest_ind_from_stats(*ours, *theirs, equal_var=False).pvalue  # NaN if all equal
+    is_rare = chance * math.comb(settings, 2) < 1 - intervals.LEVEL
+    # Welch's test alone errs too often where few seeds differ much in their spread.
+    is_far = np.mean(best) - np.mean(scores) > intervals.reach([np.array(scores), np.array(best)])
+    return "worse" if is_rare and is_far else "within the noise"

@@ -13,7 +13,7 @@ from frugalrl.tools.reports.formats import Record, Table
 from frugalrl.tools.reports.grouping import Task
 from frugalrl.tools.reports.ranking import Ranking, Standing
 
-HEADINGS = ("Score", "95% interval", "Against the best", "Seeds")
+HEADINGS = ("Score", "Interval (95% if normal)", "Against the best", "Seeds")
 Ranked = Sequence[tuple[Task, Ranking]]
 
 
@@ -75,21 +75,12 @@ def of_aggregates(comparison: Comparison) -> Table:
 
 
 def about_intervals(comparison: Comparison) -> str:
-    if (seeds := comparison.fewest_seeds) < 2:
+    if comparison.fewest_seeds < 2:
         return "A setting that has one seed on a task gets no intervals."
     return (
-        "Intervals span the middle 95% of a stratified bootstrap. With few seeds they hold the "
-        f"true value less often than that: with {seeds}, {_coverage(seeds)}."
+        "Intervals are at 95% for normal scores, by Student's t over each task's seeds. The "
+        "median's range joins the medians of the ends of the tasks' own intervals."
     )
-
-
-def _coverage(seeds: int) -> str:
-    """As benchmarks/intervals.py found it."""
-    if seeds >= 10:
-        return "90 to 95% of the time"
-    if seeds >= 5:
-        return "about 90% of the time"
-    return "about 80% of the time" if seeds >= 3 else "under 80% of the time"
 
 
 def measures(standing: Standing) -> dict[str, Any]:
