@@ -40,25 +40,17 @@ def check(
 
 def check_for_old_code(runs: Sequence[checking.Planned], out: Path, keeps_old: bool) -> None:
     """A report of yesterday's runs must not pass for one of today's code."""
-    finished = [run for run in runs if run.changed and run.is_finished]
-    begun = [run for run in runs if run.changed and not run.is_finished]
-    if finished and not keeps_old:
+    old = [run for run in runs if run.changed]
+    if not old:
+        return
+    changes = code.have_changed(sorted({name for run in old for name in run.changed}))
+    since = f"{changes} since {len(old)} of the runs in {out} began"
+    if not keeps_old:
         raise UsageError(
-            f"{_changes(finished)} since {len(finished)} of the runs in {out} finished, so their "
-            "results are those of the earlier code. Nothing was started. To train anew, choose "
-            "another --out. To keep them, add --keep-old-runs."
+            f"{since}, so their results are those of the earlier code. Nothing was started. To "
+            "train anew, choose another --out. To keep them, add --keep-old-runs."
         )
-    if finished:
-        warn(f"{_changes(finished)} since {len(finished)} of the runs finished. They are kept.")
-    if begun:
-        warn(
-            f"{_changes(begun)} since {len(begun)} of the unfinished runs began. They go on with "
-            "the new code. To train them anew, stop now and choose another --out."
-        )
-
-
-def _changes(runs: Sequence[checking.Planned]) -> str:
-    return code.have_changed(sorted({name for run in runs for name in run.changed}))
+    warn(f"{since}. They are kept, and unfinished ones go on with the new code.")
 
 
 def _found(given: Path) -> Path:
