@@ -22,7 +22,7 @@ from frugalrl.logs.terminal import say
 from frugalrl.storage import files
 from frugalrl.tools import reports
 from frugalrl.tools.options import at_least, within
-from frugalrl.tools.sweeps import checking, grid, running, scripts, spreading
+from frugalrl.tools.sweeps import checking, grid, plan, running, scripts, spreading
 
 
 def read_options(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
@@ -38,7 +38,7 @@ def read_options(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     add("--jobs", type=count, metavar="N", help="the most runs at once; by default one a core")
     add("--track", action="store_true", help="log the runs to wandb, as one group")
     add("--dry-run", action="store_true", help="check and list the runs, and train nothing")
-    add("--keep-old-runs", action="store_true", help="though the code has changed since they ended")
+    add("--keep-old-runs", action="store_true", help="though the code has changed since they began")
     reports.add_options(parser)
     add = parser.add_argument_group("on a Ray cluster").add_argument
     positive, share = within(flags.Positive), within(flags.NonNegative)
@@ -97,6 +97,7 @@ def sweep(argv: list[str]) -> int:
             say("\n".join(run.name for run in to_do))
             return 0
         files.make_folder(out, "--out")
+        plan.write(out, [run.name for run in runs])
         if cluster:
             env = {name: os.environ[name] for name in ["WANDB_MODE"] if name in os.environ}
             run_all = partial(spreading.run_all, cluster, code, at_once=options.jobs)

@@ -84,6 +84,7 @@ if __name__ == "__main__":
     parser.add_argument("--commit", required=True, help="of the code that trained them")
     options = parser.parse_args()
     runs, problems, _ = reading.read_all(options.folders)
+    problems += [f"{run.path} is {run.state}" for run in runs if run.state in ("failed", "missing")]
     if problems:
         raise SystemExit("\n".join(problems))
     runs = [replace(run, window=smoothing.CUSTOMARY) for run in runs]  # as a report takes them

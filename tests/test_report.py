@@ -1,4 +1,5 @@
 import base64
+import itertools
 import re
 import shlex
 from html.parser import HTMLParser
@@ -12,7 +13,8 @@ from made_up_runs import run_report, tasks_in, write_run
 
 from frugalrl import UsageError, make_envs
 from frugalrl.run import evaluation
-from frugalrl.tools.reports import figures, grouping, ranking, reading
+from frugalrl.tools.reports import comparing, figures, grouping, ranking, reading, tables
+from frugalrl.tools.sweeps import plan
 
 
 def test_curves_are_means_of_the_last_100_episodes_with_a_band_over_seeds():
@@ -102,6 +104,54 @@ def test_the_ranking_says_what_is_within_the_noise():
     ends = float(rows[1]["score_low"]), float(rows[1]["score_high"])
     assert ends == pytest.approx((10 - reach, 10 + reach), abs=1e-3)
     assert rows[2]["score_low"] == rows[2]["score_high"] == ""
+
+
+@pytest.mark.parametrize(
+    ("returns", "error", "score", "verdict"),
+    [
+        ([], True, 40, "3 of 5 seeds crashed"),
+        ([100], True, 40, "3 of 5 seeds crashed"),
+        ([], False, 40, "3 of 5 seeds unscored"),
+        ([100], False, 100, "3 of 5 seeds unfinished"),
+    ],
+)
+def test_a_setting_cannot_win_by_the_seeds_that_it_lost(returns, error, score, verdict):
+    for env_id, seed in itertools.product("AB", range(5)):
+        write_run(f"runs/{env_id}1-{seed}", [0, 10 + seed], env_id=env_id, arm=1, seed=seed)
+        own = dict(returns=returns, finished=False) if seed < 3 else dict(returns=[100])
+        path = write_run(f"runs/{env_id}2-{seed}", env_id=env_id, arm=2, seed=seed, **own)
+        if error and seed < 3:
+            (path / "traceback.txt").touch()
+    ranked = [(task, ranking.rank(task)) for task in tasks_in()]
+    steady, fragile = tables.as_records(ranked)[:2]
+    assert (steady["arm"], steady["against_best"]) == (1, "best")
+    assert (fragile["score"], fragile["against_best"]) == (score, verdict)
+    assert (fragile["seeds"], fragile["seeds_crashed"]) == (5, 3 * error)
+    comparison, _ = comparing.compare(ranked, {}, {})
+    assert comparison.best.label == "1"
+    name, _, _, mean, _ = tables.of_aggregates(comparison).rows[1]
+    assert name == f"2 ({verdict.replace('3 of 5', '6 of 10')})"
+    assert float(mean.split()[0]) == score / 100
+
+
+def test_a_task_on_which_every_seed_crashed_stays_in_the_aggregates():
+    for env_id, arm in itertools.product("ABC", (1, 2)):
+        write_run(f"runs/{env_id}{arm}", [0, arm], env_id=env_id, arm=arm)
+    Path("runs/C2/metrics.jsonl").rename("runs/C2/traceback.txt")
+    comparison, _ = comparing.compare([(t, ranking.rank(t)) for t in tasks_in()], {}, {})
+    assert np.ravel(comparison.methods[1].scores).tolist() == [1, 1, 0]
+
+
+def test_seeds_of_a_sweep_that_left_nothing_to_read_are_counted():
+    write_run("runs/arm=1__seed=1", [0, 1], arm=1)
+    write_run("runs/arm=2__seed=1", [0, 8], arm=2)
+    (write_run("runs/arm=2__seed=2", arm=2, seed=2) / "config.json").write_text("")
+    Path("runs/arm=2__seed=3").mkdir()  # of an earlier command
+    Path("runs/arm=2__seed=3/output.log").touch()
+    plan.write(Path("runs"), ["arm=2__seed=2", "arm=2__seed=4", "arm=3__seed=1"])
+    _, row = run_report("runs", expect=1)
+    assert (row["arm"], row["score"], row["against_best"]) == ("2", "2.0", "3 of 4 seeds missing")
+    assert "arm=3__seed=1 has no results" in Path("report/report.html").read_text()
 
 
 def test_intervals_and_verdicts_are_wrong_about_as_often_as_they_say():

@@ -22,9 +22,12 @@ from frugalrl.cli.main import plan_only
 from frugalrl.cli.settings import read_args
 from frugalrl.compute import jobs, machine
 from frugalrl.compute.jobs import Job, Place, Room
-from frugalrl.tools.sweeps import checking, grid
+from frugalrl.tools.reports import reading
+from frugalrl.tools.sweeps import checking, grid, scripts
 
 TINY = shlex.quote(tiny_script.__file__)
+KILLS = "            if args.seed == 2 and run.step == 11: os.kill(os.getpid(), 9)\n"
+NEVER_BEGINS = "def train(args):\n    if args.seed == 3: os._exit(7)\n"
 
 
 @pytest.fixture(autouse=True)
@@ -86,6 +89,22 @@ def test_a_failure_is_named_the_others_go_on_and_a_repeat_skips_them(capsys):
     assert "--learning-rate is 0.1 there" in checked("--grid breaks=0 -- --learning-rate 1")[1][0]
 
 
+def test_the_summary_counts_seeds_that_raise_are_killed_or_never_begin(capsys):
+    source = Path(tiny_script.__file__).read_text()
+    source = source.replace("            if args.breaks", KILLS + "            if args.breaks")
+    Path("mine.py").write_text(source.replace("def train(args):\n", NEVER_BEGINS))
+    assert run_sweep("mine.py --grid breaks=true --seeds 3 --eval-episodes 0 --out out") == 1
+    (row,) = csv.DictReader(Path("out/report/results.csv").read_text().splitlines())
+    assert row["against_best"] == "3 of 3 seeds crashed"
+    assert "crashed" in capsys.readouterr().out.rpartition("Against")[2]
+
+
+def test_an_unfinished_run_does_not_go_on_with_other_code_unless_asked():
+    begun = checking.Planned("seed=1", [], 30, is_finished=False, changed=["mine.py"])
+    with pytest.raises(UsageError, match=r"mine\.py has changed since 1 .* --keep-old-runs"):
+        scripts.check_for_old_code([begun], Path("out"), keeps_old=False)
+
+
 def is_alive(pid):
     with suppress(psutil.NoSuchProcess):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
@@ -105,6 +124,7 @@ def test_a_signal_saves_every_run_and_leaves_no_process(number):
     assert process.returncode == (130 if number == signal.SIGINT else 143)
     assert not any(is_alive(int(p)) for run in runs[:2] for p in (run / "pids").read_text().split())
     assert not runs[2].exists()
+    assert [run.state for run in reading.read_all([Path("out")])[0]][2:] == ["missing"]
     steps = [summary(run)["global_step"] for run in runs[:2]]
     assert all(0 < step < 3000 for step in steps)
 

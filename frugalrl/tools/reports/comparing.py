@@ -1,6 +1,6 @@
 """Follows each method through the tasks, and puts its scores on one scale."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 from frugalrl.tools.reports import aggregates, published, references, score_files
 from frugalrl.tools.reports.aggregates import Estimate
 from frugalrl.tools.reports.grouping import Task
-from frugalrl.tools.reports.ranking import Ranking, Standing
+from frugalrl.tools.reports.ranking import Ranking, Standing, handicap
 from frugalrl.tools.reports.reading import Record
 from frugalrl.tools.reports.references import Scale
 
@@ -27,13 +27,14 @@ class Method(NamedTuple):
     runs: list[list[Record]]  # of each task
     scores: list[np.ndarray]  # of each task, normalised
     estimates: dict[str, Estimate]  # under the names of MEASURES
+    faults: Counter[str]  # of its seeds
 
 
 class Comparison(NamedTuple):
     tasks: list[Task]
     scales: list[Scale]
     methods: list[Method]
-    best: Method  # by its IQM
+    best: Method  # by its IQM, among those that lost no seed
     chances: dict[str, Estimate]  # that the best improves on each of the others
     published: list[Method]  # with no runs, and one score for each task
 
@@ -65,7 +66,7 @@ def compare(
     tasks, labels = [ranked[index][0] for index in chosen], having(chosen)
     scales = [_scale(*ranked[index], given) for index in chosen]
     methods = [_method(label, [found[label][i] for i in chosen], scales) for label in labels]
-    best = max(methods, key=lambda method: float(method.estimates["IQM"].value))
+    best = min(methods, key=lambda m: (handicap(m.faults), -m.estimates["IQM"].value))
     chances = {
         other.label: aggregates.probability_of_improvement(best.scores, other.scores)
         for other in methods
@@ -90,9 +91,9 @@ def compare(
 def _scale(task: Task, ranking: Ranking, given: Mapping[str, Scale]) -> Scale:
     if known := references.find(task.env_id, given):
         return known
-    scores = [score for standing in ranking.standings for score in standing.scores]
-    curves = [run.curve[:, 2] for setting in task.settings for run in setting.runs]
-    low, high = float(np.concatenate([scores, *curves]).min()), max(scores)
+    low = ranking.lowest
+    assert low is not None
+    high = max(score for standing in ranking.standings for score in standing.scores)
     return Scale(low, high if high > low else low + 1, references.SEEN)
 
 
@@ -100,7 +101,9 @@ def _method(label: str, standings: list[Standing], scales: list[Scale]) -> Metho
     pairs = zip(standings, scales, strict=True)
     scores = [scale.apply(np.array(standing.scores)) for standing, scale in pairs]
     estimates = {name: measure(scores) for name, measure in MEASURES.items()}
-    return Method(label, [standing.setting.runs for standing in standings], scores, estimates)
+    faults = sum((standing.faults for standing in standings), Counter[str]())
+    runs = [standing.setting.runs for standing in standings]
+    return Method(label, runs, scores, estimates, faults)
 
 
 def _published(
@@ -116,5 +119,5 @@ def _published(
         scores = [scale.apply(np.array([r])) for r, scale in zip(returns, scales, strict=True)]
         estimates = dict.fromkeys(MEASURES, Estimate(np.nan, np.nan, np.nan))
         estimates |= {m: MEASURES[m](scores) for m in _OF_TASK_MEANS}
-        methods.append(Method(f"{name} (published)", [], scores, estimates))
+        methods.append(Method(f"{name} (published)", [], scores, estimates, Counter()))
     return methods, notes

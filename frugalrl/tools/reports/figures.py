@@ -68,7 +68,14 @@ def band(setting: Setting, axis: int) -> np.ndarray:
 
 
 def _labels(task: Task) -> list[str]:
-    return [setting.label for setting in task.settings]
+    """A line that is the mean of the seeds that are left must say so."""
+    labels = []
+    for setting in task.settings:
+        crashed = sum(run.state == "failed" for run in setting.runs)
+        labels.append(
+            setting.label + f" ({crashed} of {len(setting.runs)} crashed)" * bool(crashed)
+        )
+    return labels
 
 
 def _curves(task: Task, axis: int) -> Figure:
@@ -135,9 +142,10 @@ def _times(task: Task) -> Figure:
     phases = list(dict.fromkeys([*timing.PHASES, *(p for run in runs for p in run.seconds)]))
     spent = np.zeros((len(task.settings), len(phases)))
     for index, setting in enumerate(task.settings):
-        seconds = np.array([[run.seconds.get(p, 0) for p in phases] for run in setting.runs])
+        timed = setting.timed_runs
+        seconds = np.array([[run.seconds.get(p, 0) for p in phases] for run in timed])
         spent[index] = 100 * seconds.sum(axis=0) / max(seconds.sum(), 1e-9)
-        for panel, values in (total, seconds.sum(axis=1)), (speed, [r.speed for r in setting.runs]):
+        for panel, values in (total, seconds.sum(axis=1)), (speed, [r.speed for r in timed]):
             panel.barh(index, np.mean(values), color=drawing.colour(index), alpha=0.6)
             panel.plot(values, [index] * len(values), ".", color="black", markersize=4)
     starts, palette = spent.cumsum(axis=1) - spent, matplotlib.colormaps["Set3"]

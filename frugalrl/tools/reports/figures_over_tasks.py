@@ -25,7 +25,7 @@ def draw_all(comparison: Comparison) -> list[Picture]:
         "The IQM is the mean of the middle half of all runs. The median and the mean are over the "
         "tasks' means. The optimality gap is the mean shortfall from 1, so lower is better.",
         "The share of runs whose normalised score is above each value.",
-        "The chance that a run of the setting with the highest IQM beats a run of another, on a "
+        "The chance that a run of the best setting by the IQM beats a run of another, on a "
         "task picked at random. It says nothing of the margin.",
         "The IQM of the normalised training returns, as far as all of a setting's runs have come.",
     )

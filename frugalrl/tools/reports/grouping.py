@@ -21,6 +21,11 @@ class Setting(NamedTuple):
     runs: list[Record]  # one for each seed
     method: str  # its label among the settings of all tasks
 
+    @property
+    def timed_runs(self) -> list[Record]:
+        """Without those that never got going, unless none did."""
+        return [run for run in self.runs if run.seconds] or self.runs
+
 
 class Task(NamedTuple):
     """Scores are comparable only within one."""

@@ -86,7 +86,9 @@ def _section(task: Task, ranking: Ranking, pictures: list[Picture]) -> Iterable[
     yield f"<h2>{escape(task.name)}</h2>"
     yield _ranked(task, ranking)
     yield (
-        f"<p class=\"note\">A seed's score is the {ranking.basis}. The interval is Student's t "
+        f'<p class="note">A seed\'s score is the {ranking.basis}.'
+        f"{tables.about_lost_seeds(ranking.standings)} "
+        "Settings whose seeds all finished come first. The interval is Student's t "
         "over seeds, which takes their scores to be roughly normal. <i>Worse</i> means p &lt; "
         "0.05 in Welch's test against the best, corrected for the number of settings. "
         "Green rows are the best and those within the noise of it: more seeds may part them.</p>"

@@ -13,6 +13,7 @@ import numpy as np
 from frugalrl.errors import UsageError
 from frugalrl.storage import code, config, folder
 from frugalrl.tools.reports import baseline_tasks, baselines, logs, smoothing
+from frugalrl.tools.sweeps import plan
 
 
 @dataclass(eq=False)
@@ -20,7 +21,7 @@ class Record:
     path: Path
     config: config.Config
     code: dict[str, str]  # the fingerprint of each module, and under "" of the script
-    state: str  # finished, unfinished or failed
+    state: str  # finished, unfinished, failed or missing
     steps: int
     points: np.ndarray  # [episodes, 3]: step, wall time and return
     restarts: np.ndarray  # [restarts, 2]: step and wall time
@@ -41,8 +42,9 @@ def read_all(
 ) -> tuple[list[Record], list[str], list[str]]:
     """The runs in or under these, a note for each that cannot be read, and other notes."""
     paths: dict[Path, Path] = {}
+    planned: set[Path] = set()
     for given in folders:
-        if not (found := list(_runs_under(given))):
+        if not (found := list(_runs_under(given, planned))):
             raise UsageError(f"{given} {'holds no run' if given.is_dir() else 'is not a folder'}")
         paths |= {path.resolve(): path for path in found}
     runs: list[Record] = []
@@ -68,7 +70,7 @@ def read_all(
             problems.append(f"Left out {path}: {type(error).__name__}: {error}")
     if not runs:
         raise UsageError("\n".join(problems + notes))
-    return runs, problems, notes
+    return runs + _absent(planned, runs, notes), problems, notes
 
 
 def smoothed_alike(runs: list[Record]) -> list[Record]:
@@ -78,18 +80,41 @@ def smoothed_alike(runs: list[Record]) -> list[Record]:
     return runs
 
 
-def _runs_under(top: Path) -> Iterator[Path]:
+def _absent(planned: set[Path], runs: list[Record], notes: list[str]) -> list[Record]:
+    """A sweep's runs that left nothing to read still count as seeds of their settings."""
+    read = {run.path.resolve() for run in runs}
+    siblings = {name[0]: run for run in runs if (name := plan.setting_and_seed(run.path))}
+    absent = []
+    for path in sorted(
+        {path.resolve(): path for path in planned if path.resolve() not in read}.values()
+    ):
+        state = "failed" if (path / folder.ERROR).exists() else "missing"
+        if not (name := plan.setting_and_seed(path)) or not (sibling := siblings.get(name[0])):
+            notes.append(f"The sweep's run {path} has no results.")
+            continue
+        described = sibling.config | {"settings": sibling.config["settings"] | {"seed": name[1]}}
+        no_points, no_restarts = np.zeros((0, 3)), np.zeros((0, 2))
+        absent.append(
+            Record(path, described, sibling.code, state, 0, no_points, no_restarts, {}, 0)
+        )
+    return absent
+
+
+def _runs_under(top: Path, planned: set[Path]) -> Iterator[Path]:
+    """On its way, it adds the runs of each sweep to `planned`."""
     seen: set[Path] = set()
     for name, inside, names in os.walk(top, followlinks=True):
-        is_run, real = config.NAME in names and folder.METRICS in names, Path(name).resolve()
+        is_run, real = _is_ours(Path(name)), Path(name).resolve()
         inside[:] = [] if is_run or real in seen else sorted(inside)
         seen.add(real)
+        planned |= plan.runs_in(Path(name)) if inside else set()
         if is_run or any(file.startswith(folder.EVENTS) for file in names):
             yield Path(name)
 
 
 def _is_ours(path: Path) -> bool:
-    return (path / config.NAME).exists() and (path / folder.METRICS).exists()
+    has_begun = (path / folder.METRICS).exists() or (path / folder.ERROR).exists()
+    return has_begun and (path / config.NAME).exists()
 
 
 def as_record(path: Path, baseline: baselines.Baseline) -> Record:
@@ -112,19 +137,19 @@ def as_record(path: Path, baseline: baselines.Baseline) -> Record:
 
 def _read(path: Path, notes: list[str]) -> Record:
     described = config.read(path, "Left out")
-    rows = logs.rows(path / folder.METRICS, notes)
+    rows = logs.rows(file, notes) if (file := path / folder.METRICS).exists() else []
 
     def table(having: str) -> np.ndarray:
         found = [(r["global_step"], r["wall_time"], r[having]) for r in rows if having in r]
         return np.array(sorted(found, key=lambda point: point[0]), float).reshape(-1, 3)
 
     summary = folder.read_summary(path) or _summary_so_far(rows)
-    state = "finished" if summary["finished"] else "unfinished"
+    state = "failed" if (path / folder.ERROR).exists() else "unfinished"
     return Record(
         path=path,
         config=described,
         code=code.of_run(path, described).fingerprints(),
-        state="failed" if (path / folder.ERROR).exists() else state,
+        state="finished" if summary["finished"] else state,
         steps=summary["global_step"],
         points=table(logs.RETURN),
         restarts=table("charts/restarts")[:, :2],

@@ -1,17 +1,17 @@
 """The rankings and the aggregates as rows, for the files, the page and the terminal."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from frugalrl.logs.numbers import score_text
 from frugalrl.tools.reports.aggregates import Estimate
-from frugalrl.tools.reports.comparing import MEASURES, Comparison
+from frugalrl.tools.reports.comparing import MEASURES, Comparison, Method
 from frugalrl.tools.reports.formats import Record, Table
 from frugalrl.tools.reports.grouping import Task
-from frugalrl.tools.reports.ranking import Ranking, Standing
+from frugalrl.tools.reports.ranking import FAULTS, Ranking, Standing, about, handicap
 
 HEADINGS = ("Score", "Interval (95% if normal)", "Against the best", "Seeds")
 Ranked = Sequence[tuple[Task, Ranking]]
@@ -31,7 +31,8 @@ def as_records(tasks: Ranked) -> list[Record]:
 
 def of_task(task: Task, ranking: Ranking) -> Table:
     rows = [[standing.setting.label, *cells(standing)] for standing in ranking.standings]
-    return Table(f"{task.name}: {ranking.basis}", [task.label_title or "Setting", *HEADINGS], rows)
+    caption = f"{task.name}: {ranking.basis}.{about_lost_seeds(ranking.standings)}"
+    return Table(caption, [task.label_title or "Setting", *HEADINGS], rows)
 
 
 def for_paper(tasks: Ranked) -> Table:
@@ -44,6 +45,7 @@ def for_paper(tasks: Ranked) -> Table:
         for standing in ranking.standings
     ]
     caption = f"A seed's score is the {bases}. Intervals are Student's t over seeds."
+    caption += about_lost_seeds(s for _, ranking in tasks for s in ranking.standings)
     return Table(caption, ["Task", title or "Setting", *HEADINGS], rows, names=2)
 
 
@@ -57,6 +59,9 @@ def aggregate_records(comparison: Comparison) -> list[Record]:
             column = name.lower().replace(" ", "_")
             for suffix, value in zip(["", "_low", "_high"], estimate, strict=True):
                 record[column + suffix] = None if math.isnan(value) else float(value)
+        record |= {
+            f"runs_{fault}": method.faults[fault] if method.runs else None for fault in FAULTS
+        }
         records.append(record)
     return records
 
@@ -68,9 +73,14 @@ def of_aggregates(comparison: Comparison) -> Table:
             return "-"
         return number(value) + f" ({number(low)} to {number(high)})" * (not math.isnan(low))
 
+    def name(method: Method) -> str:
+        faults = about(method.faults, sum(map(len, method.scores)))
+        return f"{method.label} ({faults})" if faults else method.label
+
     methods = comparison.methods + comparison.published
-    rows = [[method.label, *map(cell, method.estimates.values())] for method in methods]
+    rows = [[name(method), *map(cell, method.estimates.values())] for method in methods]
     caption = f"Normalised scores over {len(comparison.tasks)} tasks. {about_intervals(comparison)}"
+    caption += about_lost_seeds(methods)
     return Table(caption, ["Setting", *MEASURES], rows)
 
 
@@ -85,33 +95,35 @@ def about_intervals(comparison: Comparison) -> str:
 
 def measures(standing: Standing) -> dict[str, Any]:
     runs, (low, high) = standing.setting.runs, standing.interval or (None, None)
+    timed = standing.setting.timed_runs
     return {
         "score": float(np.mean(standing.scores)) if standing.scores else None,
         "score_low": low,
         "score_high": high,
         "against_best": standing.verdict,
         "seeds": len(runs),
-        "seeds_scored": len(standing.scores),
+        "seeds_scored": standing.scored,
         "seeds_finished": sum(run.state == "finished" for run in runs),
+        "seeds_crashed": standing.faults["crashed"],
         "training_return": standing.training_return,
         "steps": float(np.mean([run.steps for run in runs])),
-        "seconds": float(np.mean([sum(run.seconds.values()) for run in runs])),
-        "steps_per_second": float(np.mean([run.speed for run in runs])),
+        "seconds": float(np.mean([sum(run.seconds.values()) for run in timed])),
+        "steps_per_second": float(np.mean([run.speed for run in timed])),
     }
 
 
 def cells(standing: Standing) -> list[str]:
     """Under HEADINGS."""
-    row = measures(standing)
-    unfinished, unscored = (row["seeds"] - row[n] for n in ("seeds_finished", "seeds_scored"))
-    notes = [f"{n} {what}" for n, what in ((unfinished, "unfinished"), (unscored, "unscored")) if n]
+    score = float(np.mean(standing.scores)) if standing.scores else None
     interval = " to ".join(map(number, standing.interval or [None]))
-    return [
-        number(row["score"]),
-        interval,
-        standing.verdict,
-        ", ".join([str(row["seeds"]), *notes]),
-    ]
+    return [number(score), interval, standing.verdict, str(len(standing.setting.runs))]
+
+
+def about_lost_seeds(standings: Iterable[Standing | Method]) -> str:
+    """A sentence for a caption, with a space before it, if any were lost."""
+    if not any(handicap(standing.faults)[0] for standing in standings):
+        return ""
+    return " A crashed, missing or unscored seed counts as the lowest return on its task."
 
 
 def number(value: float | None) -> str:

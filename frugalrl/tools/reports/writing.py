@@ -34,6 +34,7 @@ def write(folders: Sequence[Path], out: Path, wishes: Wishes) -> bool:
     tasks = grouping.renamed(tasks, wishes.labels)
     files.make_folder(out, "--out")
     runs = [run for task in tasks for setting in task.settings for run in setting.runs]
+    runs = [run for run in runs if run.state != "missing"]
     if wishes.episodes:
         problems += playing.play_best_models(runs, wishes.episodes, wishes.at_once)
 

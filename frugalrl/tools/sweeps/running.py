@@ -1,6 +1,7 @@
 """Trains a sweep's unfinished runs, and says how each ended."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from frugalrl.compute.jobs import Job
@@ -9,8 +10,9 @@ from frugalrl.logs.terminal import say
 from frugalrl.storage import folder
 from frugalrl.tools.board import Board
 from frugalrl.tools.sweeps.checking import Planned
+from frugalrl.tools.sweeps.plan import LOG
 
-LOG = "output.log"
+_REFUSED = 2  # as when another process has the run
 _NO_FAILURE = (0, 143, *(-number for number in STOP_SIGNALS))  # with a save, or before any work
 
 
@@ -32,6 +34,7 @@ def train(
 
     def outcome(job: Job) -> str:
         if job.status not in _NO_FAILURE:
+            _mark_as_crashed(job)
             return f"FAILED: {job.cause()}"
         return (
             "finished"
@@ -46,3 +49,11 @@ def train(
         if not all(folder.is_finished(job.log.parent) for job in jobs):
             say("Repeat the command to continue the runs that are not finished.")
     return [job for job in jobs if job.status]
+
+
+def _mark_as_crashed(job: Job) -> None:
+    """A run that is killed cannot say so itself, and would pass for one that is still training."""
+    run_dir = job.log.parent
+    if job.status != _REFUSED and not folder.is_finished(run_dir):
+        with suppress(OSError), (run_dir / folder.ERROR).open("x", encoding="utf-8") as file:
+            print(job.cause(), file=file)
