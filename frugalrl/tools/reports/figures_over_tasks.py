@@ -14,7 +14,7 @@ from frugalrl.tools.reports.comparing import MEASURES, Comparison, Method
 from frugalrl.tools.reports.drawing import Picture
 from frugalrl.tools.reports.reading import Record
 
-NAMES = ("aggregate-scores", "aggregate-profiles", "aggregate-improvement", "aggregate-curve")
+_NAMES = ("aggregate-scores", "aggregate-profiles", "aggregate-improvement", "aggregate-curve")
 _POINTS = 50
 
 
@@ -33,7 +33,7 @@ def draw_all(comparison: Comparison) -> list[Picture]:
         drawn = [draw(comparison) for draw in (_scores, _profiles, _improvement, _learning)]
         return [
             Picture(name, title, caption, *drawing.saved(figure, labels))
-            for name, title, caption, figure in zip(NAMES, titles, captions, drawn, strict=True)
+            for name, title, caption, figure in zip(_NAMES, titles, captions, drawn, strict=True)
             if figure
         ]
 

@@ -14,6 +14,7 @@ from frugalrl.tools.reports import (
     formats,
     grouping,
     our_curves,
+    own_files,
     page,
     playing,
     ranking,
@@ -39,47 +40,46 @@ def write(folders: Sequence[Path], out: Path, wishes: Wishes) -> bool:
         problems += playing.play_best_models(runs, wishes.episodes, wishes.at_once)
 
     sections: list[page.Section] = []
+    contents: dict[str, bytes] = {}
     for number, task in enumerate(tasks, 1):
         sections.append(page.Section(task, ranking.rank(task), figures.draw_all(task)))
         prefix = f"{number}-{files.safe_name(task.env_id)}-" if tasks[1:] else ""
-        _save_pictures(out, prefix, sections[-1].pictures)
+        contents |= _picture_files(prefix, sections[-1].pictures)
     ranked = [(section.task, section.ranking) for section in sections]
-    _save_table(out / "results", tables.as_records(ranked), tables.for_paper(ranked))
+    contents |= _table_files("results", tables.as_records(ranked), tables.for_paper(ranked))
 
     comparison, remarks = comparing.compare(ranked, wishes.scales, wishes.published_scores)
     overview = None
-    for outdated in out.glob("aggregate*"):
-        if outdated.stem in ("aggregate", *figures_over_tasks.NAMES):
-            outdated.unlink()
     if comparison:
         overview = page.Overview(comparison, figures_over_tasks.draw_all(comparison))
-        _save_pictures(out, "", overview.pictures)
+        contents |= _picture_files("", overview.pictures)
         table = tables.of_aggregates(comparison)
-        _save_table(out / "aggregate", tables.aggregate_records(comparison), table)
+        contents |= _table_files("aggregate", tables.aggregate_records(comparison), table)
 
     notes = problems + notes + repeats + remarks
-    files.write(out / "report.html", page.render(folders, overview, sections, notes))
+    contents["report.html"] = page.render(folders, overview, sections, notes)
     for note in notes:
         warn(note)
     for task, of_task in ranked:
         say(formats.for_terminal(tables.of_task(task, of_task)))
     if comparison:
         say(formats.for_terminal(tables.of_aggregates(comparison)))
+    own_files.renew(out, contents)
     say(f"Report: {out / 'report.html'}")
     return not problems
 
 
-def _save_pictures(out: Path, prefix: str, pictures: Sequence[Picture]) -> None:
-    for picture in pictures:
-        files.write(out / f"{prefix}{picture.name}.png", picture.png)
-        files.write(out / f"{prefix}{picture.name}.pdf", picture.pdf)
+def _picture_files(prefix: str, pictures: Sequence[Picture]) -> dict[str, bytes]:
+    as_png = {f"{prefix}{picture.name}.png": picture.png for picture in pictures}
+    return as_png | {f"{prefix}{picture.name}.pdf": picture.pdf for picture in pictures}
 
 
-def _save_table(stem: Path, records: list[formats.Record], table: formats.Table) -> None:
+def _table_files(
+    stem: str, records: list[formats.Record], table: formats.Table
+) -> dict[str, bytes]:
     texts = {
         ".csv": formats.as_csv(records),
         ".tex": formats.as_latex(table),
         ".md": formats.as_markdown(table),
     }
-    for suffix, text in texts.items():
-        files.write(stem.with_suffix(suffix), text.encode(errors="replace"))
+    return {stem + suffix: text.encode(errors="replace") for suffix, text in texts.items()}
