@@ -1,6 +1,6 @@
 """The steps of a report, and the files that it writes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from frugalrl.errors import warn
@@ -11,6 +11,7 @@ from frugalrl.tools.reports import (
     comparing,
     figures,
     figures_over_tasks,
+    fonts,
     formats,
     grouping,
     our_curves,
@@ -39,22 +40,22 @@ def write(folders: Sequence[Path], out: Path, wishes: Wishes) -> bool:
     if wishes.episodes:
         problems += playing.play_best_models(runs, wishes.episodes, wishes.at_once)
 
-    sections: list[page.Section] = []
-    contents: dict[str, bytes] = {}
-    for number, task in enumerate(tasks, 1):
-        sections.append(page.Section(task, ranking.rank(task), figures.draw_all(task)))
-        prefix = f"{number}-{files.safe_name(task.env_id)}-" if tasks[1:] else ""
-        contents |= _picture_files(prefix, sections[-1].pictures)
-    ranked = [(section.task, section.ranking) for section in sections]
-    contents |= _table_files("results", tables.as_records(ranked), tables.for_paper(ranked))
-
+    ranked = [(task, ranking.rank(task)) for task in tasks]
     comparison, remarks = comparing.compare(ranked, wishes.scales, wishes.published_scores)
+    with fonts.covering(_names(tasks, wishes), notes):
+        sections = [page.Section(task, order, figures.draw_all(task)) for task, order in ranked]
+        over_tasks = figures_over_tasks.draw_all(comparison) if comparison else []
+
+    contents = _table_files("results", tables.as_records(ranked), tables.for_paper(ranked))
+    for number, section in enumerate(sections, 1):
+        prefix = f"{number}-{files.safe_name(section.task.env_id)}-" if tasks[1:] else ""
+        contents |= _picture_files(prefix, section.pictures)
     overview = None
     if comparison:
-        overview = page.Overview(comparison, figures_over_tasks.draw_all(comparison))
-        contents |= _picture_files("", overview.pictures)
+        overview = page.Overview(comparison, over_tasks)
         table = tables.of_aggregates(comparison)
         contents |= _table_files("aggregate", tables.aggregate_records(comparison), table)
+        contents |= _picture_files("", over_tasks)
 
     notes = problems + notes + repeats + remarks
     contents["report.html"] = page.render(folders, overview, sections, notes)
@@ -67,6 +68,16 @@ def write(folders: Sequence[Path], out: Path, wishes: Wishes) -> bool:
     own_files.renew(out, contents)
     say(f"Report: {out / 'report.html'}")
     return not problems
+
+
+def _names(tasks: Sequence[grouping.Task], wishes: Wishes) -> Iterator[str]:
+    """All text in the figures that comes from the user."""
+    yield from wishes.published_scores
+    for task in tasks:
+        yield from (task.name, task.label_title)
+        for setting in task.settings:
+            yield from (setting.label, setting.method)
+            yield from (phase for run in setting.runs for phase in run.seconds)
 
 
 def _picture_files(prefix: str, pictures: Sequence[Picture]) -> dict[str, bytes]:
