@@ -58,7 +58,11 @@ def test_the_intervals_by_hand():
 @pytest.mark.parametrize("seeds", [3, 5])
 @pytest.mark.parametrize(
     ("means", "spreads"),
-    [([0.3, 0.5, 0.7, 0.9, 1.1], 0.15), ([0, 0.2, 0.5, 1.2, 8], [0.01, 0.01, 0.01, 0.3, 0.01])],
+    [
+        ([0.3, 0.5, 0.7, 0.9, 1.1], 0.15),
+        ([0, 0.2, 0.5, 1.2, 8], [0.01, 0.01, 0.01, 0.3, 0.01]),
+        ([0.4, 0.6, 0.8, 1, 1.2], [0.01, 0.01, 0.01, 0.01, 0.3]),
+    ],
 )
 def test_intervals_over_tasks_hold_the_truth(means, spreads, seeds):
     def draw(trials, count):
@@ -166,6 +170,13 @@ def test_published_scores_stand_beside_the_aggregates(capsys):
     assert "--published is not used" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("heading", ["Year", "num_seeds", "Steps (M)", "SPR (std)", "#Jahr"])
+def test_a_column_of_other_numbers_is_no_method(heading):
+    Path("a.csv").write_text(f"game,SPR,{heading},DQN 200M frames\nAlien,801,2021,2000.0\n")
+    found = published.read(Path("a.csv"))
+    assert found == {"SPR": {"alien": 801}, "DQN 200M frames": {"alien": 2000}}
+
+
 def test_published_scores_as_people_save_them():
     text = "Task;DER;SPR;Source\r\nMs. Pac-Man;1.204,1;n/a;Table\r\nPong;\N{MINUS SIGN}19,3\r\n"
     Path("a.csv").write_bytes(text.encode("utf-8-sig"))
@@ -175,6 +186,9 @@ def test_published_scores_as_people_save_them():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("game,A,Jahr\nPong,1,2019\nAlien,2,2021", "column Jahr hold years.*call it #Jahr"),
+        ("Nr,game,A\n1,Pong,7\n2,Alien,2\n3,Hero,5", "column Nr hold the numbers of the rows"),
+        ("game,A,Läufe\nPong,7,5\nAlien,2,5\nHero,5,5", "column Läufe hold a setting"),
         ("game,A,A\nPong,1,2", "two columns A"),
         ("game,A\nPong,1\nPong,2", "line 3 has Pong again"),
         ("game,A\nPong,1 ± 2", "line 2 has '1 ± 2' where it needs a number"),

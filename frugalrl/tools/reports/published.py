@@ -1,12 +1,21 @@
 """A paper's table of scores, with a row for each task and a column for each method."""
 
+import re
 from pathlib import Path
 
+from frugalrl.errors import warn
 from frugalrl.tools.reports import score_files
 
 Scores = dict[str, dict[str, float]]  # by method, and then by the task's key
 MAX_METHODS = 50  # each is a row of a figure
 _BLANKS = ("", "na", "nan")  # as keys, so dashes and N/A too
+# Headings of numbers that are no scores, in lower case and with spaces between their words.
+_NO_METHOD = re.compile(
+    r"((n|num|no|number of|total|training|env|environment|publication) ?)?"
+    r"(year|date|seed|run|trial|episode|(time ?)?step|frame|budget|citation|action)s?( .)?"
+    r"|n|no|id|index|rank|page|version|unnamed \d+"
+    r"|(.* )?(std|stdev|std dev|stderr|sd|se|sem|ci|ci ?95|deviation|error|variance)"
+)
 
 
 def read(path: Path) -> Scores:
@@ -16,11 +25,20 @@ def read(path: Path) -> Scores:
 def _scores(sheet: score_files.Sheet) -> Scores:
     task_column = sheet.column("env_id", score_files.TASK_HEADINGS)
     rows = list(sheet.rows())
-    methods = {
-        column: name
-        for column, name in enumerate(sheet.headings)
-        if name and column != task_column and not _is_remarks([row[2][column] for row in rows])
-    }
+    methods = {}
+    for column, name in enumerate(sheet.headings):
+        cells = [row[2][column] for row in rows if score_files.key(row[2][column]) not in _BLANKS]
+        if column == task_column or not name or name.startswith("#") or _is_remarks(cells):
+            continue
+        if _NO_METHOD.fullmatch(" ".join(re.findall(r"[^\W_]+", name.casefold()))):
+            warn(f"--published: the column {name} is not taken as a method.")
+        elif doubt := _other_than_scores(cells):
+            raise ValueError(
+                f"does the column {name} hold {doubt}? If so, call it #{name}. If it holds "
+                f"scores, write {cells[0]} as {cells[0]}.0"
+            )
+        else:
+            methods[column] = name
     if not 1 <= len(methods) <= MAX_METHODS:
         raise ValueError(f"it has {len(methods)} methods, and needs from 1 to {MAX_METHODS}")
     names = list(methods.values())
@@ -40,5 +58,18 @@ def _scores(sheet: score_files.Sheet) -> Scores:
 
 def _is_remarks(cells: list[str]) -> bool:
     """It has words, and no cell that starts as a number does."""
-    keys = [key for key in map(score_files.key, cells) if key not in _BLANKS]
-    return bool(keys) and not any(key[0].isdecimal() for key in keys)
+    return bool(cells) and not any(score_files.key(cell)[0].isdecimal() for cell in cells)
+
+
+def _other_than_scores(cells: list[str]) -> str | None:
+    """What else these may be, whatever the language of their heading."""
+    if not cells or not all(cell.isdecimal() for cell in cells):
+        return None
+    numbers = list(map(int, cells))
+    if all(1980 <= number <= 2050 for number in numbers):
+        return "years"
+    if len(numbers) > 2 and numbers == list(range(numbers[0], numbers[0] + len(numbers))):
+        return "the numbers of the rows"
+    if len(numbers) > 2 and len(set(numbers)) == 1 and numbers[0]:
+        return "a setting, such as a count of seeds"
+    return None
