@@ -29,8 +29,8 @@ def interquartile_mean(scores: Scores) -> Estimate:
         runs, [1 / 4, 3 / 4], axis=-1, weights=weights, method="inverted_cdf", keepdims=True
     )
     # Only scores between the quartiles move it, but a task's next seeds may fall there.
-    spreads = [task.std(axis=-1, keepdims=True) for task in scores]
-    near = [task.clip(lower - s, upper + s) for task, s in zip(scores, spreads, strict=True)]
+    margins = [upper - lower + task.std(axis=-1, keepdims=True) for task in scores]
+    near = [task.clip(lower - m, upper + m) for task, m in zip(scores, margins, strict=True)]
     reach = 2 * _reach_of_mean(near)  # as half the runs count
     low, high = np.minimum(value, unrounded), np.maximum(value, unrounded)
     return Estimate(value, low - reach, high + reach)
