@@ -137,7 +137,8 @@ def test_a_setting_cannot_win_by_the_seeds_that_it_lost(returns, error, score, v
 def test_a_task_on_which_every_seed_crashed_stays_in_the_aggregates():
     for env_id, arm in itertools.product("ABC", (1, 2)):
         write_run(f"runs/{env_id}{arm}", [0, arm], env_id=env_id, arm=arm)
-    Path("runs/C2/metrics.jsonl").rename("runs/C2/traceback.txt")
+    Path("runs/C2/metrics.jsonl").unlink()
+    Path("runs/C2/summary.json").rename("runs/C2/traceback.txt")
     comparison, _ = comparing.compare([(t, ranking.rank(t)) for t in tasks_in()], {}, {})
     assert np.ravel(comparison.methods[1].scores).tolist() == [1, 1, 0]
 
