@@ -81,6 +81,7 @@ class Args(frugalrl.OffPolicyArgs):
 
 PRESETS: dict[str, dict[str, Any]] = {}
 RECORD_DISCOUNT = 0.9  # as long trials start, since the worst of many episodes is lower than one
+LONGEST_EPISODE = 2_000  # that a trial waits for; twice MuJoCo's, as a resume may start one anew
 
 Dense = partial(nn.Dense, kernel_init=nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform"))
 
@@ -321,6 +322,7 @@ class Trials:
     updates_due: float = 0.0  # from trials that are over
     record: float = -math.inf  # the kept policy's worst return
     are_long: bool = False
+    steps_waited: int = 0  # since any episode ended
 
     def add(self, args: Args, episode_return: float, updates: int) -> bool:
         """Returns whether to keep the policy."""
@@ -335,6 +337,14 @@ class Trials:
         if has_won or has_failed:
             self.end()
         return has_won
+
+    def patience(self, args: Args) -> float:
+        """The steps, summed over the environments, that a trial waits for an episode's end."""
+        steps = LONGEST_EPISODE * args.num_envs * max(args.num_actors, 1)
+        if self.record > -math.inf:
+            return steps
+        # The first trial plays the untrained policy, so a second one must fit into the run.
+        return min(steps, (args.total_timesteps - args.learning_starts) / 2)
 
     def end(self) -> None:
         self.updates_due += self.updates_earned
@@ -401,7 +411,12 @@ def should_keep(args: Args, trials: Trials, run: frugalrl.TrainingRun) -> bool:
     """Count this round's steps and episodes. Returns whether to keep the policy that played."""
     steps = sum(step > args.learning_starts for step in run.new_steps)
     trials.updates_earned += args.updates_per_step * steps
-    if not args.keep_policy:
+    trials.steps_waited += steps
+    is_overdue = steps > 0 and trials.steps_waited > trials.patience(args)
+    if run.new_returns:
+        trials.steps_waited = 0
+    if is_overdue or not args.keep_policy:
+        trials.record = -math.inf  # the newest policy is kept, and no episode has judged it
         trials.end()
         return True
     verdicts = [trials.add(args, score, run.updates) for score in run.new_returns if steps]
