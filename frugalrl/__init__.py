@@ -4,6 +4,7 @@ Each is imported at its first use, so that a report or a lone replay does not wa
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from frugalrl.compute import interrupts, xla_flags
@@ -58,6 +59,12 @@ _NAMES = {
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
 __all__ = list(_MODULES)
+
+if sys.platform == "win32":  # a run needs POSIX's file locks and signals
+    raise ImportError(
+        "FrugalRL does not run on Windows itself. Install it inside WSL2 (`wsl --install`), "
+        "where it can use an NVIDIA card too."
+    )
 
 interrupts.guard_imports()
 xla_flags.apply()

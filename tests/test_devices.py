@@ -68,6 +68,28 @@ def test_a_gpu_that_does_not_work_is_explained(monkeypatch, capsys):
         devices.choose("gpu")
 
 
+@pytest.mark.parametrize(
+    ("device_file", "driver", "is_found"),
+    [("dxg", "libc.so.6", True), ("dxg", "absent.so", False), ("null", "libc.so.6", False)],
+)
+def test_under_wsl2_a_card_is_nvidias_if_its_driver_loads(
+    device_file, driver, is_found, monkeypatch
+):
+    monkeypatch.setattr(devices, "DEVICE_FILES", Path())
+    monkeypatch.setattr(devices, "CUDA_DRIVER", driver)
+    Path(device_file).touch()
+    assert devices.has_card() == is_found
+
+
+@pytest.mark.parametrize("module", ["frugalrl", "dqn_atari", "report"])
+def test_windows_is_told_to_use_wsl(module):
+    program = f"import sys; sys.platform = 'win32'; sys.modules['fcntl'] = None; import {module}"
+    result = subprocess.run(
+        [sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True
+    )
+    assert re.match("ImportError: .* WSL2", result.stderr.splitlines()[-1])
+
+
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
 @pytest.mark.skipif(machine.free_memory()[0] < 4e9, reason="needs 4 GB")
 @pytest.mark.parametrize("users_own", [{}, {"MALLOC_ARENA_MAX": "8"}])

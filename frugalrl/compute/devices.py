@@ -1,5 +1,6 @@
 """Which device JAX computes on, and the memory of the accelerators that it has found."""
 
+import ctypes
 import math
 import os
 import subprocess
@@ -12,6 +13,7 @@ import jax
 from frugalrl.errors import UsageError, warn
 
 DEVICE_FILES = Path("/dev")
+CUDA_DRIVER = "libcuda.so.1"
 
 
 def choose(wish: str) -> None:
@@ -30,7 +32,18 @@ def choose(wish: str) -> None:
 
 
 def has_card() -> bool:
-    return any(DEVICE_FILES.glob("nvidia[0-9]*"))
+    if any(DEVICE_FILES.glob("nvidia[0-9]*")):
+        return True
+    # WSL2 shows any maker's card as /dev/dxg, but only NVIDIA's Windows driver brings libcuda.
+    return (DEVICE_FILES / "dxg").exists() and _has_cuda_driver()
+
+
+def _has_cuda_driver() -> bool:
+    try:
+        ctypes.CDLL(CUDA_DRIVER)
+    except OSError:
+        return False
+    return True
 
 
 def _hidden_by() -> str | None:
@@ -42,7 +55,10 @@ def _hidden_by() -> str | None:
 
 def _why_no_gpu() -> str:
     if not has_card():
-        return "this machine shows no NVIDIA card. A container needs --gpus, and a job --gres=gpu"
+        return (
+            "this machine shows no NVIDIA card. A container needs --gpus, a job --gres=gpu, "
+            "and WSL2 NVIDIA's driver for Windows"
+        )
     if not find_spec("jax_plugins"):
         return 'JAX is installed without CUDA. Run pip install -e ".[cuda]"'
     try:
