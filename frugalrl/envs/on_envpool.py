@@ -1,11 +1,14 @@
 """Environments run by envpool."""
 
+import ctypes
 import dataclasses
 import difflib
+import functools
 import sys
 import warnings
 from contextlib import AbstractContextManager, nullcontext
 from operator import itemgetter
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -59,6 +62,8 @@ class EnvpoolEnvs(Envs):
         self._options = threads | _options(family, atari_protocol, request)
         if family != "atari" or request.kwargs:  # on Atari a check would load the game once more
             _check(task, family, self._options, request)
+        if family.startswith("mujoco") and (request.render or self._options.get("from_pixels")):
+            _prepare_to_draw(task)
         # Atari steps are long, and overlap with updates. Doom's run in processes of its own.
         is_short = family not in ("atari", "vizdoom")
         self._shares_core = len(seeds) == 1 and is_short and sys.platform == "linux"
@@ -249,6 +254,28 @@ def _check(task: str, family: str, options: dict[str, Any], request: Request) ->
         raise _bad_kwargs(task, request.kwargs, error) from error
     if (players := spec.config.max_num_players) > 1:
         raise UsageError(f"--env-id {task} is for {players} players, and a script trains one agent")
+
+
+@functools.cache
+def _prepare_to_draw(task: str) -> None:
+    """`render` raises where EGL fails, while `from_pixels` aborts the process from a thread."""
+    envpool = families.envpool()
+    # MuJoCo cannot find the renamed libEGL that envpool 1.2.5 brings, unless its names are global.
+    for library in Path(envpool.__file__).parent.with_name("envpool.libs").glob("libEGL-*"):
+        ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*(precision lowered|overflow encountered)")
+        pool = envpool.make_gymnasium(task, num_envs=1, render_mode="rgb_array")
+        pool.reset()
+    try:
+        pool.render([0])
+    except RuntimeError as error:
+        raise UsageError(
+            f"--env-id {task}: MuJoCo needs an EGL driver to draw pictures ({error}). "
+            "On Debian or Ubuntu: apt-get install libegl1 libopengl0 libegl-mesa0 libgl1-mesa-dri"
+        ) from error
+    finally:
+        pool.close()
 
 
 def _bad_kwargs(task: str, kwargs: dict[str, Any], error: Exception) -> UsageError:
