@@ -263,7 +263,10 @@ def gradients(args: Args, state: State, batch: Batch) -> tuple[Any, dict[str, ja
 
 
 def imitation_loss(params: Any, args: Args, model: Model, batch: Any) -> tuple[jax.Array, Any]:
-    """Self-imitation (Oh et al. 2018). Only steps whose return is above the value count."""
+    """Self-imitation (Oh et al. 2018). Only steps whose return is above the value count.
+
+    It has no importance weights. docs/a3c.md lists each difference from the authors' code.
+    """
     logits, values = model.replace(params=params).outputs(batch.obs)
     log_probs, returns = nn.log_softmax(logits), batch.rewards
     advantages = jax.lax.stop_gradient(jnp.clip(returns - values, 0, 1))
