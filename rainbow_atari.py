@@ -1,4 +1,7 @@
-"""Rainbow (Hessel et al. 2018) with implicit quantiles, as in Beyond The Rainbow (Clark et al.).
+"""Beyond The Rainbow (Clark et al.), a successor of Rainbow (Hessel et al. 2018) with no C51.
+
+It learns implicit quantiles in place of C51's fixed atoms. By default it also has Munchausen's
+target in place of double Q-learning, and an Impala network.
 
     python rainbow_atari.py --env-id ALE/Breakout-v5
     python rainbow_atari.py --env-id BreakoutNoFrameskip-v4 --preset laptop
@@ -26,7 +29,7 @@ from replay import Batch, Replay
 
 @dataclass(frozen=True, kw_only=True)
 class Args(frugalrl.OffPolicyArgs):
-    """Train Rainbow. All steps are agent steps, summed over the environments."""
+    """Train Beyond The Rainbow. All steps are agent steps, summed over the environments."""
 
     env_id: str = "ALE/Breakout-v5"
     """the environment: an Atari id, a Gymnasium id, or module:Class for your own"""

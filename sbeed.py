@@ -1,5 +1,8 @@
 """SBEED (Dai et al. 2018): the smoothed Bellman error of trajectories, as a saddle point.
 
+The `mujoco` preset is mostly Trust-PCL (Nachum et al. 2018): it adds that method's penalty for
+leaving a lagged policy, learns from the newest steps only, and gives SBEED's dual little weight.
+
     python sbeed.py --env-id Pendulum-v1
     python sbeed.py --env-id Hopper-v4 --preset mujoco
 
@@ -27,7 +30,10 @@ from replay import Replay, Sequences
 
 @dataclass(frozen=True, kw_only=True)
 class Args(frugalrl.OffPolicyArgs):
-    """Train SBEED. All steps are agent steps, summed over the environments."""
+    """Train SBEED, or with --preset mujoco mostly Trust-PCL.
+
+    All steps are agent steps, summed over the environments.
+    """
 
     env_id: str = "Pendulum-v1"
     """the environment: an envpool or Gymnasium id, or module:Class for your own"""
@@ -77,7 +83,7 @@ class Args(frugalrl.OffPolicyArgs):
 
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "mujoco": dict(  # short steps from a lagged policy, on the newest transitions
+    "mujoco": dict(  # mostly Trust-PCL: short steps from a lagged policy, on the newest transitions
         total_timesteps=2_000_000,
         gamma=0.99,
         entropy_lambda=0.02,
