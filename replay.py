@@ -48,6 +48,7 @@ _MAX_DEFERRED_DRAWS = 8  # deferred priorities wait for no more draws than this
 _MAX_DEFERRED = 32  # and no more batches of them wait at once
 _HINDSIGHT_SHARE = 0.8  # of a batch's rows get a new goal: four for each real one, as published
 _HINDSIGHT_REACH = 1_000  # a new goal lies at most this many steps ahead
+_INFOS = "step infos"  # a column of bytes, for a `hindsight` that reads them
 _SMALL_FRAME = 2048  # plain frames below this stay in one array, where NumPy gathers them quickly
 _LZ4_REACH = 65_535  # lz4 looks no further back, so larger frames gain nothing from neighbours
 
@@ -131,6 +132,8 @@ class Replay(Plumbing):
             if name in _TAKEN_NAMES:
                 raise ValueError(f"a column cannot be called {name!r}, as that name is taken")
             self._columns[name] = np.zeros((0, *spec.shape), spec.dtype)
+        if getattr(hindsight, "pack_info", None):  # it takes the steps' infos as a third argument
+            self._columns[_INFOS] = np.zeros(0, object)
         self._batch_type = _with_columns(Batch, *self.column_specs)
         self._sequences_type = _with_columns(Sequences, *self.column_specs)
         self._successors = np.zeros(0, np.int32)  # slot of the episode's next transition
@@ -178,6 +181,8 @@ class Replay(Plumbing):
             column = self._columns[name]
             values = _checked(name, values, (count, *column.shape[1:]))
             rows[name] = values.astype(column.dtype, casting="same_kind", copy=False)
+        if _INFOS in self._columns:  # `add_steps` fills them in
+            rows[_INFOS] = np.full(count, b"", object)
         truncated = _checked("truncated", truncated, (count,), bool)
         stacks = self._as_stacks(obs, next_obs, count)
         streams = range(count) if streams is None else streams
@@ -349,7 +354,10 @@ class Replay(Plumbing):
             return _map(lambda leaf: leaf.window_reader(slots, slots)()[1], frames)
 
         goals = achieved(self._future_slots(slots[:, 0]))
-        rewards = [compute_reward(achieved(step), goals) for step in slots.T]
+        rewards = []
+        for step in slots.T:
+            infos = [self._columns[_INFOS][step]] if _INFOS in self._columns else []
+            rewards.append(compute_reward(achieved(step), goals, *infos))
         return _leaves(goals), np.stack(rewards, axis=1)
 
     def _future_slots(self, slots: np.ndarray) -> np.ndarray:

@@ -24,9 +24,11 @@ def report(argv: list[str]) -> int:
     add("folders", type=files.typed_path, nargs="+", help="runs, or folders that hold runs")
     add("--out", type=files.typed_path, default=Path("report"), help="by default report/")
     add("--jobs", type=at_least(1), metavar="N", help="the most evaluations at once")
+    add("--env-kwargs", nargs="+", default=[], metavar="KEY=VALUE", help="the runs' credentials")
     reports.add_options(parser)
     options = parser.parse_intermixed_args(argv)
-    return int(not reports.write(options.folders, options.out, reports.read_wishes(options)))
+    wishes = reports.read_wishes(options, typed=options.env_kwargs)
+    return int(not reports.write(options.folders, options.out, wishes))
 
 
 if __name__ == "__main__":

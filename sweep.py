@@ -77,7 +77,7 @@ def sweep(argv: list[str]) -> int:
     options, fixed = read_options(argv)
     paths = scripts.find(options.scripts)
     out = options.out or Path("sweeps") / "-vs-".join(path.stem for path in paths)
-    wishes = reports.read_wishes(options)
+    wishes = reports.read_wishes(options, typed=fixed)
     axes = grid.read_axes(options.grid, fixed)
     if "seed" in axes and options.seeds > 1:
         raise UsageError("give --seeds or --grid seed=..., not both")

@@ -1,10 +1,14 @@
 """Warnings, and failures that end the program with a message in place of a traceback."""
 
+import errno
 import sys
 import traceback
 from typing import TypeVar
 
+from frugalrl.credentials import hidden
+
 ErrorT = TypeVar("ErrorT", bound=BaseException)
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class UsageError(Exception):
@@ -12,7 +16,7 @@ class UsageError(Exception):
 
 
 def warn(message: str) -> None:
-    print(f"warning: {message}", file=sys.stderr, flush=True)
+    print(f"warning: {hidden(message)}", file=sys.stderr, flush=True)
 
 
 def explain(error: ErrorT, message: str) -> ErrorT:

@@ -3,11 +3,14 @@
 import dataclasses
 import math
 import os
-from collections.abc import Iterator
+import re
+import sys
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_type_hints
 
+from frugalrl import credentials
 from frugalrl.errors import UsageError
 
 
@@ -34,9 +37,25 @@ Positive = Annotated[float, Range(math.ulp(0), math.inf, "a finite number above 
 NonNegative = Annotated[float, Range(0, math.inf, "a finite number, 0 or more")]
 Fraction = Annotated[float, Range(0, 1, "from 0 to 1")]
 
+# A number that says nothing but its value, unlike 1.10, 007 or 2024_01.
+PLAIN_NUMBER = re.compile(r"-?((0|[1-9]\d*|[1-9]\d{0,2}(_\d{3})+)?(\.(0|\d*[1-9])?)?|[\d.]+[eE].+)")
+Presets = Mapping[str, Mapping[str, Any]]
+_ON_ATARI = "on_atari"  # in a preset or in `Args`, the values that differ there
+
+
+class _WithPresets(type):
+    """So that `Args(preset="laptop")` is what `--preset laptop` gives."""
+
+    def __call__(cls: Any, *positional: Any, **given: Any) -> Any:
+        if not given.keys() >= {field.name for field in dataclasses.fields(cls)}:
+            scripts = [sys.modules.get(base.__module__) for base in cls.__mro__]
+            presets: Presets = next((x.PRESETS for x in scripts if x and hasattr(x, "PRESETS")), {})
+            given = preset_values(cls, presets, given.get("preset"), given.get("env_id")) | given
+        return super().__call__(*positional, **given)
+
 
 @dataclass(frozen=True, kw_only=True)
-class RunArgs:
+class RunArgs(metaclass=_WithPresets):
     """The flags of every run. It is frozen, so that it can be a static argument of `jax.jit`."""
 
     env_id: str
@@ -75,6 +94,8 @@ class RunArgs:
     """play the best model of this run folder, or this model file in one, in place of training"""
     export: str | None = None
     """with --evaluate, write the policy to this ONNX file, in place of playing"""
+    trust_code: bool = False
+    """run the code that a run's folder holds or names, though that run is not known to be yours"""
     init_from: str | None = None
     """start from the weights and normalisers of this run folder, or of this model file in one"""
     capture_video: bool = False
@@ -91,6 +112,7 @@ class RunArgs:
     """the wandb user or team"""
 
     def __post_init__(self) -> None:
+        credentials.remember(vars(self))
         if source := value_of(self, "init_from"):  # a shell completes RUN to RUN/
             object.__setattr__(self, "init_from", os.path.normpath(source))
         if value_of(self, "export") is not None and self.evaluate is None:
@@ -147,10 +169,10 @@ class AlgorithmArgs(RunArgs):
     """who runs an id that both have"""
     env_processes: Annotated[int, Range(0, 256, "from 0 to 256")] = 0
     """step Gymnasium environments in this many processes; it does not change what is learned"""
-    rebuild_envs: Annotated[bool, Formerly(False)] = True
-    """on a resume, play the unfinished episodes' actions again; not for a real robot or service"""
-    rebuild_seconds: Positive = 300.0
-    """the most time that this may take, after which new episodes start"""
+    rebuild_envs: bool = False
+    """resume your own environment by playing its actions again; by default its object is saved"""
+    rebuild_seconds: NonNegative = 300.0
+    """the most time for playing actions again; with 0 a resume makes every environment anew"""
     log_info: tuple[str, ...] = ()
     """keys of `info` to log at each episode's end"""
     structured_obs: Annotated[bool, Formerly(False)] = True
@@ -183,7 +205,7 @@ NoteT = TypeVar("NoteT")
 _LEARNING = {"env_id", "total_timesteps", "seed", "max_episode_steps", "init_from"}
 # These say what one command does, and where. A continued run keeps all its other flags.
 PER_COMMAND = {"run_dir", "resume_from", "dry_run", "evaluate", "max_seconds", "profile"}
-PER_COMMAND |= {"num_actors", "ray_address", "export", "device"}
+PER_COMMAND |= {"num_actors", "ray_address", "export", "device", "trust_code"}
 
 
 def flag(name: str) -> str:
@@ -208,10 +230,41 @@ def learning_settings(args: RunArgs) -> dict[str, Any]:
     shared = dataclasses.fields(ActorArgs if isinstance(args, ActorArgs) else RunArgs)
     bookkeeping = {field.name for field in shared} - _LEARNING - redefined(type(args))
     if isinstance(args, AlgorithmArgs):
-        bookkeeping |= {"env_processes", "rebuild_envs", "rebuild_seconds", "log_info"}
+        bookkeeping |= {"env_processes", "rebuild_seconds", "log_info"}
     if isinstance(args, OffPolicyArgs):
         bookkeeping.add("frames_on")
     return {name: value for name, value in vars(args).items() if name not in bookkeeping}
+
+
+def stored_settings(args: RunArgs, only_learning: bool = False) -> dict[str, Any]:
+    """As they may be written down or shown, which is without credentials."""
+    return credentials.hidden_settings(learning_settings(args) if only_learning else vars(args))
+
+
+def preset_values(
+    args_type: type, presets: Presets, preset: str | None, env_id: str | None
+) -> dict[str, Any]:
+    """What replaces the defaults: the script's own values for Atari, and then the preset."""
+    chosen = of_preset(presets, preset)
+    env_id = env_id or chosen.get("env_id") or getattr(args_type, "env_id", "")
+    own = {_ON_ATARI: getattr(args_type, _ON_ATARI, {})}
+    return for_task(own, env_id) | for_task(chosen, env_id)
+
+
+def for_task(values: Mapping[str, Any], env_id: Any) -> dict[str, Any]:
+    general = dict(values)
+    if special := general.pop(_ON_ATARI, {}):
+        from frugalrl.envs.lookup import is_atari  # which needs this module
+
+        general |= special if is_atari(env_id) else {}
+    return general
+
+
+def of_preset(presets: Presets, preset: str | None) -> Mapping[str, Any]:
+    if preset is not None and preset not in presets:
+        known = ", ".join(presets) or "(this script has no presets)"
+        raise UsageError(f"--preset {preset} is not one of: {known}")
+    return presets[preset] if preset else {}
 
 
 def former_values(args_type: type[RunArgs]) -> dict[str, Any]:

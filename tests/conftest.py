@@ -40,6 +40,8 @@ def shared_compilations(tmp_path_factory):
     """Most runs differ only in flags that the compiled code does not depend on."""
     base = tmp_path_factory.getbasetemp()
     of_all_workers = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    os.environ["XDG_DATA_HOME"] = str(of_all_workers / "data")  # for the key that signs runs
+    os.environ.pop("FRUGALRL_KEY", None)
     for name, value in {
         "jax_compilation_cache_dir": str(of_all_workers / "compiled"),
         "jax_persistent_cache_min_compile_time_secs": 0,

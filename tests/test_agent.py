@@ -142,7 +142,8 @@ def test_a_run_of_the_first_release_loads_with_its_own_script_and_with_todays(na
     (run,) = (RELEASE / "runs").glob(f"{name}__*")
     run = shutil.copytree(run, "run")
     env = gym.make(json.loads(Path("run/config.json").read_text())["settings"]["env_id"])
-    own, todays = frugalrl.load(run), frugalrl.load(run, script=ROOT / f"{name}.py")
+    own = frugalrl.load(run, trust_code=True)
+    todays = frugalrl.load(run, script=ROOT / f"{name}.py", trust_code=True)
     np.testing.assert_allclose(play(own, env, 20), play(todays, env, 20), atol=1e-5)
     with pytest.raises(UsageError, match="no `sample` argument"):
         play(own, env, 1, sample=False)

@@ -70,8 +70,10 @@ def test_any_damage_to_the_newest_checkpoint_falls_back_to_the_one_before(capsys
     digest = summary(train(FLAGS).rename("straight"))["state_digest"]
     older = contents(train_until(80, FLAGS) / "checkpoints")
     own_files = contents(train_until(136, FLAGS) / "checkpoints").keys() - older.keys()
-    # The manifest, state, actor, actions and best model; the replay's head, index and frames.
-    assert len(own_files) == 8
+    own_files -= {path for path in own_files if path.suffix == ".pickle" and path.stem != "0-0"}
+    # The manifest, state, actor and best model; the environments' notes and one of their objects;
+    # the replay's head, index and frames.
+    assert len(own_files) == 9
     Path("run").rename("whole")
     for path in own_files:
         for damage in ("a bit", "half", "all"):

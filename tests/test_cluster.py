@@ -83,7 +83,7 @@ def recipe_of(script, flags):
     recipes = []
 
     def note_and_leave(run, init_actor, collect, spread):
-        recipes.append(PlayerRecipe(script.make_envs, init_actor, collect, spread))
+        recipes.append(PlayerRecipe(script.make_envs, init_actor, collect, spread, statistics={}))
         sys.exit()
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):

@@ -64,7 +64,8 @@ def test_only_what_code_does_counts():
 
 
 def test_the_shipped_replay_is_part_of_the_library_until_it_is_edited():
-    assert fingerprint(ROOT / "replay.py") == imports.SHIPPED_REPLAY
+    released = ROOT / "tests/fixtures/release_2/library/replay.py"
+    assert (fingerprint(ROOT / "replay.py"), fingerprint(released)) == imports.SHIPPED_REPLAYS
     shutil.copy(ROOT / "replay.py", ".")
     Path("a.py").write_text("import replay, numpy, json")
     assert imports.users_modules(Path("a.py").resolve(), []) == {}
@@ -89,9 +90,10 @@ def test_an_edited_module_makes_a_new_run_and_each_run_keeps_its_own(name, capsy
     (new,) = set(Path("runs").iterdir()) - {old}
     assert (old / "imported_code" / name).read_text() == before
     assert (new / "imported_code" / name).read_text() == Path(name).read_text()
-    for flags in (f"--run-dir {old}", f"--evaluate {old}"):
-        run_script("mine.py", flags)
-        assert f"warning: {name} has changed since" in capsys.readouterr().err
+    run_script("mine.py", f"--run-dir {old}")
+    assert f"warning: {name} has changed since" in capsys.readouterr().err
+    run_script("mine.py", f"--evaluate {old}")
+    assert f"{name} has changed since this model was trained" in capsys.readouterr().out
 
 
 def test_more_steps_without_a_folder_name_the_run_that_could_be_extended(capsys):

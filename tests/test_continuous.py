@@ -140,7 +140,10 @@ def test_a_seed_matters(script):
 
 
 def test_ppo_advantages_do_not_cross_a_restart(monkeypatch):
-    flags, starts = flags_for(ppo, "ContinuousConst", "--total-timesteps 128 --no-rebuild-envs"), []
+    flags, starts = (
+        flags_for(ppo, "ContinuousConst", "--total-timesteps 128 --rebuild-seconds 0"),
+        [],
+    )
     train_until(24, flags, script=ppo)
     spy_on_update(monkeypatch, lambda rollout, _: starts.extend(rollout.starts[:, 0]), ppo)
     train(flags, script=ppo)

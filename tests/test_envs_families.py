@@ -95,7 +95,7 @@ def test_arguments_go_to_envpool_and_differences_are_said():
     words = ("full_action_space=true", "frame_skip=2")
     with make_envs("Pong-v5", 1, 0, env_kwargs=words) as envs:
         assert envs.num_actions == 18 and "frame skip 2" in envs.protocol
-    with make_envs("Pendulum-v1", 1, 0) as envs:
+    with make_envs("Pendulum-v1", 1, 0, backend="envpool") as envs:
         assert "unlike Gymnasium's, it integrates the unclipped speed" in envs.protocol
 
 

@@ -33,7 +33,7 @@ def test_a_policy_that_never_fires_ends_at_the_time_limit():
 
 
 def test_an_environment_with_no_time_limit_gets_one(monkeypatch):
-    monkeypatch.setattr(evaluation, "FALLBACK_TIME_LIMIT", 40)
+    monkeypatch.setattr(evaluation, "STEP_LIMIT", 40)
     with make_envs("tiny_envs:Endless-v0", 1, 0) as envs:
         assert evaluation.play(envs, never_fire, None, 1, (1,)) == [(0, 40, 40)]
 

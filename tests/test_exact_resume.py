@@ -7,6 +7,7 @@ import time
 import numpy as np
 import pytest
 from helpers import (
+    CATCH,
     TINY,
     checkpoints,
     column,
@@ -53,7 +54,8 @@ CASES = {
         f"{HOPPER} --num-envs 4 --batch-size 64 --optimizer smorms3",
     ),
     "ddpg": (ddpg, f"{SMOOTH_WALK} {OFF_POLICY} --noise ou --n-step 3 --env-processes 2"),
-    "td3": (td3, f"{SMOOTH_WALK} {OFF_POLICY} --prioritized-replay"),
+    "td3": (td3, f"{SMOOTH_WALK} {OFF_POLICY} --prioritized-replay --rebuild-envs"),
+    "stacks": (dqn, f"{CATCH} --frame-stack 3 --num-envs 3"),
     "sac": (sac, f"{HOPPER} {OFF_POLICY} --n-step 3 --prioritized-replay"),
     "sbeed": (sbeed, f"{SMOOTH_WALK} {OFF_POLICY}"),
     "rainbow": (
@@ -137,10 +139,10 @@ def test_the_games_of_racing_workers_go_on(monkeypatch):
 @pytest.mark.parametrize(
     ("first", "second", "cause"),
     [
-        ("--env-kwargs ignores_seed=step", "", "led to another observation"),
-        ("", "--rebuild-seconds 1e-9", "longer than --rebuild-seconds 1e-09"),
-        ("", "--no-rebuild-envs", None),
-        ("--no-rebuild-envs", "--rebuild-envs", None),
+        ("--rebuild-envs --env-kwargs ignores_seed=step", "", "led to another observation"),
+        ("--rebuild-envs", "--rebuild-seconds 1e-9", "longer than --rebuild-seconds 1e-09"),
+        ("--rebuild-envs", "--rebuild-seconds 0", None),
+        ("", "--rebuild-seconds 0", None),
     ],
 )
 def test_new_episodes_start_where_the_old_are_not_rebuilt(first, second, cause, capsys):
@@ -153,16 +155,9 @@ def test_new_episodes_start_where_the_old_are_not_rebuilt(first, second, cause, 
     assert [cause in line for line in warnings_in(capsys)] == [True] * bool(cause)
 
 
-def test_with_the_flag_no_action_is_played_twice_and_it_stays_set(monkeypatch):
-    steps, step = [], Envs.step
-    monkeypatch.setattr(Envs, "step", lambda envs, a: steps.append(envs.num_envs) or step(envs, a))
-    train_until(40, f"{DQN_WALK} --total-timesteps 80 --no-rebuild-envs")
-    train("")
-    assert steps.count(4) == 20
-
-
 def test_an_old_action_that_is_now_refused_only_costs_a_warning(monkeypatch, capsys):
-    flags, step, refusals = f"{DQN_WALK} --total-timesteps 80", Envs.step, [ValueError("not now")]
+    flags = f"{DQN_WALK} --total-timesteps 80 --rebuild-envs"
+    step, refusals = Envs.step, [ValueError("not now")]
     train_until(40, flags)
 
     def refusing(envs, actions):
@@ -178,7 +173,7 @@ def test_an_old_action_that_is_now_refused_only_costs_a_warning(monkeypatch, cap
 
 
 def test_a_signal_in_a_rebuild_ends_the_run_at_once_and_changes_nothing(monkeypatch):
-    flags, step = f"{DQN_WALK} --total-timesteps 400", Envs.step
+    flags, step = f"{DQN_WALK} --total-timesteps 400 --rebuild-envs", Envs.step
     before = contents(train_until(40, flags))
 
     def signalling(envs, actions):

@@ -65,9 +65,9 @@ def test_what_cannot_be_exported_is_refused_and_writes_nothing(capsys, monkeypat
 
     (stored,) = (ROOT / "tests/fixtures/release_1/runs").glob("dqn_atari__*")
     shutil.copytree(stored, "run")
-    today, flags = ROOT / "dqn_atari.py", "--evaluate run --export a.onnx"
+    today, flags = ROOT / "dqn_atari.py", "--evaluate run --export a.onnx --trust-code"
     assert "needs --evaluate" in refusal(today, "--export a.onnx --total-timesteps 1")
-    assert "ends in .onnx" in refusal(today, "--evaluate run --export run/best_model.npz")
+    assert "ends in .onnx" in refusal(today, f"{flags} --export run/best_model.npz")
     assert "draws random numbers" in refusal("run/dqn_atari.py", flags)
     on_host = edited_copy(today, ("q_values)(model, obs)", "q_values)(model, np.array(obs))"))
     assert "no NumPy function" in refusal(on_host, flags)

@@ -10,7 +10,8 @@ from helpers import ROOT
 import frugalrl
 
 # Each may import only what stands before it.
-LAYERS = "errors flags storage logs compute envs cluster run tools cli compat".split()  # noqa: SIM905
+LAYERS = "credentials errors flags storage logs compute envs cluster run tools cli compat".split()  # noqa: SIM905
+UPWARDS = {"frugalrl.envs.lookup.is_atari"}  # `Args` asks it, as its defaults differ on Atari
 SCRIPTS = [path for path in ROOT.glob("*.py") if path.stem not in ("replay", "sweep", "report")]
 OURS = {path.stem for path in ROOT.glob("*.py")}
 
@@ -28,7 +29,7 @@ def imports(path):
 def test_each_part_of_the_library_imports_only_those_below_it():
     for path in set(ROOT.glob("frugalrl/**/*.py")) - {ROOT / "frugalrl/__init__.py"}:
         own = LAYERS.index(path.relative_to(ROOT).parts[1].removesuffix(".py"))
-        for package, *rest in (name.split(".") for name in imports(path)):
+        for package, *rest in (name.split(".") for name in set(imports(path)) - UPWARDS):
             assert package not in OURS, path
             if package == "frugalrl":
                 assert rest[0] in LAYERS[: own + 1], f"{path} imports {rest[0]}"

@@ -19,7 +19,7 @@ def plan(flags):
     args = parse(flags)
     with build_envs(dqn_atari.make_envs, args, 1, args.seed) as envs:
         workload = planning.ScriptWorkload(dqn_atari.ALGORITHM, args, envs.describe())
-        return planning.Planner(memory.Room(Path("run"))).plan(workload, envs)
+        return planning.Planner(memory.Room(Path("run")), envs, 1).plan(workload, envs)
 
 
 def test_a_dry_run_prints_the_settings_and_the_plan_and_writes_nothing(capsys, tmp_path):
@@ -33,7 +33,7 @@ def test_a_dry_run_prints_the_settings_and_the_plan_and_writes_nothing(capsys, t
 def test_an_environment_that_allows_one_instance_still_trains(capsys):
     run = train("--env-id tiny_envs:Single-v0 --num-envs 1 --total-timesteps 20 --eval-interval 0")
     assert summary(run)["finished"]
-    assert "the replay's size is a guess" in capsys.readouterr().err
+    assert capsys.readouterr().err == ""
 
 
 def test_sizes_worked_out_by_hand():
@@ -47,11 +47,16 @@ def test_sizes_worked_out_by_hand():
     assert sizes["batch"] == 100 * (4 * (2 * 4 + 4) + 8)  # indices have 64 bits
 
 
-def test_the_forecast_of_the_replay_comes_true():
-    flags = f"{CATCH} --total-timesteps 8000 --learning-starts 1e4 --eval-interval 0"
+@pytest.mark.parametrize(
+    ("task", "least", "most"),
+    [("--env-id PongNoFrameskip-v4 --frame-size 42", 0.8, 1.2), (CATCH, 1, 3)],
+    ids=["a library's task", "the user's, which is not stepped for it"],
+)
+def test_the_forecast_of_the_replay_comes_true(task, least, most):
+    flags = f"{task} --total-timesteps 4000 --learning-starts 1e4 --eval-interval 0"
     (forecast,) = [i.size for i in plan(flags) if (i.place, i.cause) == ("disk", "replay")]
     written = sum(map(len, contents(train(flags) / "checkpoints/replay").values()))
-    assert forecast == pytest.approx(written, rel=0.2)
+    assert least < forecast / written < most
 
 
 @pytest.mark.parametrize(
@@ -90,7 +95,7 @@ def test_the_replay_takes_no_room_on_the_device_and_little_in_ram(monkeypatch):
     replay = {item.place: item.size for item in items if item.cause == "replay"}
     assert replay.keys() == {"RAM", "disk"}
     assert replay["RAM"] < 50e6
-    assert replay["disk"] == pytest.approx(32000 * 162 * 288 * 3 * 4 * 1.5, rel=0.2)
+    assert replay["disk"] == pytest.approx(32000 * 162 * 288 * 3 * 4, rel=0.05)
 
 
 @pytest.mark.parametrize(

@@ -81,9 +81,9 @@ def test_a_frozen_script_finds_its_stored_run_by_the_same_command(name):
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_stored_run_plays_alike_in_todays_script_and_its_own(name, capsys):
     run = stored(name)
-    run_script(run / f"{name}.py", f"--evaluate {run} --eval-episodes 20")
+    run_script(run / f"{name}.py", f"--evaluate {run} --eval-episodes 20 --trust-code")
     own = last_json(capsys)
-    run_script(today(name), f"--evaluate {run} --eval-episodes 20")
+    run_script(today(name), f"--evaluate {run} --eval-episodes 20 --trust-code")
     assert last_json(capsys) == own
     assert len(set(own["returns"])) > 1
 
@@ -98,7 +98,7 @@ def test_a_stored_run_opens_whole_in_todays_script_and_goes_on(name, monkeypatch
         return keep_going(life)
 
     monkeypatch.setattr(Lifecycle, "keep_going", watched)
-    run_script(today(name), f"--run-dir {run}")  # it keeps all its flags
+    run_script(today(name), f"--run-dir {run} --trust-code")  # it keeps all its flags
     assert digests[0] == before["state_digest"] != digests[-1]
     assert summary(run)["finished"]
     assert summary(run)["global_step"] >= 480
@@ -131,7 +131,7 @@ def test_all_stored_runs_appear_in_a_report(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", ENVIRONMENT["PYTHONPATH"])
     for name in COMMANDS:
         stored(name)
-    assert report.report(["runs", "--eval-episodes", "4"]) == 0
+    assert report.report(["runs", "--eval-episodes", "4", "--trust-code"]) == 0
     with Path("report/results.csv").open(encoding="utf-8-sig") as file:
         table = list(csv.DictReader(file))
     assert len(table) == len(COMMANDS)

@@ -202,8 +202,8 @@ def test_names_stay_text_and_the_page_holds_its_pictures():
 def test_best_models_play_once_and_one_that_cannot_is_named(monkeypatch, capsys):
     monkeypatch.setenv("PYTHONPATH", ENVIRONMENT["PYTHONPATH"])
     tiny_script.train(tiny_script.Args(run_dir="runs/good"))
-    (write_run("runs/bad", source="1 / 0") / "best_model.npz").touch()
-    bad, good = run_report("runs --eval-episodes 1e1", expect=1)
+    np.savez(write_run("runs/bad", source="1 / 0") / "best_model.npz")
+    bad, good = run_report("runs --eval-episodes 1e1 --trust-code", expect=1)
     assert (good["score"], bad["score"]) == ("10.0", "2.0")
     assert "best model in 10 episodes" in good["score_is"]
     assert "runs/bad did not play: ZeroDivisionError" in Path("report/report.html").read_text()
@@ -216,7 +216,7 @@ def test_best_models_play_once_and_one_that_cannot_is_named(monkeypatch, capsys)
 
 
 def test_a_long_evaluation_on_light_environments_plays_each_episode_once():
-    with make_envs("Pendulum-v1", 1, 0, actions="continuous", max_episode_steps=2) as envs:
+    with make_envs("Pendulum-v0", 1, 0, actions="continuous", max_episode_steps=2) as envs:
         games = evaluation.play(envs, lambda _, obs, __: np.zeros((len(obs), 1)), None, 2100, (0,))
     assert len(games) == len({game.score for game in games}) == 2100
     assert len({game.env for game in games}) == 512

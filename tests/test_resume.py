@@ -87,7 +87,7 @@ def test_a_signal_in_the_last_evaluation_leaves_it_to_the_next_command(monkeypat
 
 def test_episodes_that_are_not_rebuilt_are_cut_off_and_there_is_no_second_warm_up(monkeypatch):
     flags = f"--env-id tiny_envs:Const-v0 {TINY} --num-envs 1 --total-timesteps 96 --gamma 0.5"
-    train_until(73, f"{flags} --no-rebuild-envs")
+    train_until(73, f"{flags} --rebuild-seconds 0")
     replays, make_replay = [], dqn_atari.make_replay
     monkeypatch.setattr(
         dqn_atari, "make_replay", lambda *a: replays.append(make_replay(*a)) or replays[-1]

@@ -34,7 +34,7 @@ def stored(name):
 
 @pytest.mark.parametrize("name", ["format_1", "format_1_without_checkpoints"])
 def test_the_best_model_plays_alike_in_todays_script_and_the_runs_own(name, capsys):
-    run, flags = stored(name), "--evaluate run --eval-episodes 30"
+    run, flags = stored(name), "--evaluate run --eval-episodes 30 --trust-code"
     evaluate(flags)
     today = json.loads(capsys.readouterr().out.splitlines()[-1])
     run_script(run / "dqn_atari.py", flags)

@@ -52,7 +52,8 @@ def test_an_evaluation_gives_a_new_flag_its_former_value(capsys):
     scaled = ("to_bounds(actions.clip(", "to_bounds(args.scale * actions.clip(")
     results = []
     for edits, flags in [([], ""), ([*UPGRADE, scaled], ""), ([*UPGRADE, scaled], "--scale 0")]:
-        run_script(edited_copy(ROOT / "ddpg.py", *edits), f"--evaluate run {flags}")
+        script = edited_copy(ROOT / "ddpg.py", *edits, name="other.py")
+        run_script(script, f"--evaluate run {flags}")
         results.append(capsys.readouterr().out.splitlines()[-1])
     assert results[0] == results[1] != results[2]
 
@@ -89,7 +90,7 @@ def test_once_it_has_been_continued_the_plain_command_finds_it():
     shutil.copytree(RELEASE / "runs", "runs")
     (run,) = Path("runs").glob("sac__*")
     with stopped_at(400):
-        run_script(ROOT / "sac.py", f"--run-dir {run}")
+        run_script(ROOT / "sac.py", f"--run-dir {run} --trust-code")
     run_script(ROOT / "sac.py", COMMANDS["sac"])
     assert list(Path("runs").glob("sac__*")) == [run]
     assert summary(run)["finished"]
@@ -101,6 +102,7 @@ def test_a_sweep_goes_on_after_its_scripts_defaults_have_changed(monkeypatch, ca
     with stopped_at(300):
         run_script(script, f"{FLAGS} --run-dir out/seed=1")
     edited_copy(ROOT / "ddpg.py", *UPGRADE)
-    assert sweep.sweep([str(script), "--out=out", "--eval-episodes=0", "--", *FLAGS.split()]) == 0
+    options = ["--out=out", "--eval-episodes=0", "--keep-old-runs"]
+    assert sweep.sweep([str(script), *options, "--", *FLAGS.split()]) == 0
     assert summary("out/seed=1")["finished"]
     assert settings("out/seed=1")["gamma"] == 0.99

@@ -2,18 +2,23 @@
 
 import json
 import os
+import shlex
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from subprocess import DEVNULL
 
 import psutil
+import pytest
 import tiny_envs
 from helpers import (
     CATCH,
     ENVIRONMENT,
     TINY,
     command,
+    parse,
     rows,
+    run_script,
     start,
     summary,
     video_frames,
@@ -21,7 +26,9 @@ from helpers import (
     wandb_records,
     wandb_rows,
 )
+from trained import SMALL
 
+import dqn_atari
 import frugalrl
 
 BANDIT = f"--env-id tiny_envs:Bandit-v0 {TINY} --track --run-dir run"
@@ -103,3 +110,35 @@ def test_tracking_with_no_login_exits_2_and_writes_nothing(tmp_path):
     assert "wandb login" in stderr
     assert "Traceback" not in stderr
     assert not Path("run").exists()
+
+
+def as_the_agent_passes(config):
+    from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
+
+    return create_sweep_command_args({"args": {k: {"value": v} for k, v in config.items()}})["args"]
+
+
+def test_a_run_that_wandbs_agent_queues_again_resumes():
+    flags = f"{CATCH} --frame-stack 2 --log-info a b --env-wrappers user_envs:doubled --track"
+    with start(f"{flags} --total-timesteps 1e9") as process:
+        wait_for(
+            lambda: any(x.stat().st_size for x in Path().glob("runs/*/metrics.jsonl")), process
+        )
+        process.terminate()
+        process.communicate()
+    (log,) = Path("runs").glob("*/wandb/offline-run-*/*.wandb")
+    items = [item for record in wandb_records(log) for item in record.run.config.update]
+    words = as_the_agent_passes({x.key: json.loads(x.value_json) for x in items if x.key[0] != "_"})
+    assert {"--preset=None", "--evaluate=None", "--log_info=['a', 'b']"} <= set(words)
+    run_script(dqn_atari.__file__, shlex.join([*words, "--max-seconds=1e-9", "--no-track"]))
+    (run,) = Path("runs").iterdir()
+    assert len(rows(run, "charts/restarts")) == 1
+
+
+@pytest.mark.parametrize("script", SMALL, ids=lambda script: script.__name__)
+def test_a_whole_config_is_read_back_as_it_was(script):
+    for preset in [None, *script.PRESETS]:
+        args = script.Args(preset=preset)
+        args = replace(args, env_kwargs=(*args.env_kwargs, "sizes=[1,2]", "name='a b'"))
+        words = as_the_agent_passes(json.loads(json.dumps(vars(args))))
+        assert parse(shlex.join(words), script) == args

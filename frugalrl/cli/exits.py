@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from frugalrl.compute.interrupts import prompt_exit
+from frugalrl.credentials import hidden
 from frugalrl.errors import UsageError, explanation
 
 _OF_THE_DISK = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT)
@@ -28,5 +29,6 @@ def exit_statuses() -> Iterator[None]:
 
 
 def _end(message: str, error: Exception, status: int) -> None:
-    print(f"error: {message}", *getattr(error, "__notes__", []), sep="\n", file=sys.stderr)
+    lines = [f"error: {message}", *getattr(error, "__notes__", [])]
+    print(hidden("\n".join(lines)), file=sys.stderr)
     sys.exit(status)

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from frugalrl.cli import settings
+from frugalrl.cli import settings, training_code
 from frugalrl.cli.exits import exit_statuses
 from frugalrl.compute import allocator, devices, jax_settings
-from frugalrl.flags import ArgsT, value_of
+from frugalrl.flags import ArgsT, Presets, value_of
 from frugalrl.logs.terminal import say
 from frugalrl.run import evaluation
 from frugalrl.run.algorithm import Algorithm, build_envs, jitted_init, policy_of
@@ -21,7 +21,7 @@ _SWEEP_REQUEST = "FRUGALRL_CHECK_SWEEP"  # a sweep sets it, to have the script c
 
 def main(
     args_type: type[ArgsT],
-    presets: settings.Presets,
+    presets: Presets,
     train: Callable[[ArgsT], object],
     evaluate: Callable[[ArgsT], object] | None = None,
     *,
@@ -60,7 +60,8 @@ def main(
 
 
 def _use_saved(args: ArgsT, evaluate: Callable[[ArgsT], object]) -> None:
-    settings.warn_of_changed_modules(args)
+    if training_code.plays_instead(args, sys.argv[1:]):
+        return
     if (file := value_of(args, "export")) is None:
         evaluate(args)
         return

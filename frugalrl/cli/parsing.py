@@ -1,9 +1,12 @@
 """From the words of a command line to a script's `Args`."""
 
 import argparse
+import ast
 import dataclasses
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import MISSING
 from typing import Any, get_type_hints
 
 import tyro
@@ -23,7 +26,8 @@ def peek(argv: Sequence[str], name: str) -> str | None:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     spellings = dict.fromkeys([flag(name), f"--{name}"])
     parser.add_argument(*spellings, nargs="?")  # a missing value is for `parse` to report
-    return getattr(parser.parse_known_args(argv)[0], name)
+    value = getattr(parser.parse_known_args(argv)[0], name)
+    return None if value == "None" else value  # as tyro reads it, and wandb's agent writes it
 
 
 def named_flags(argv: Sequence[str]) -> set[str]:
@@ -48,10 +52,13 @@ def parse(args_type: type[ArgsT], defaults: Mapping[str, Any], argv: Sequence[st
             str_from_instance=lambda value: [str(value)],
         )
 
-    default = args_type(**defaults)
+    usual = {f.name: f.default for f in dataclasses.fields(args_type) if f.default is not MISSING}
+    default = args_type(**usual | dict(defaults))
     hints = get_type_hints(args_type)
     switches = {flag(name) for name, hint in hints.items() if hint is bool}
     lists = {flag(name) for name, hint in hints.items() if _is_list_of_numbers(hint)}
+    texts = {flag(name) for name, hint in hints.items() if _is_list_of_texts(hint)}
+    argv = _unfold_texts(argv, texts)
     argv = _unfold_lists(_fold_switches(argv, switches), lists)
     if "cuda" not in hints and "device" not in redefined(args_type):
         argv = [_CLEANRL_NAMES.get(word, word) for word in _fold_switches(argv, {"--cuda"})]
@@ -71,6 +78,23 @@ def _by_key(earlier: Sequence[str], typed: Sequence[str]) -> tuple[str, ...]:
 
 def _is_list_of_numbers(hint: Any) -> bool:
     return hint in (tuple[int, ...], tuple[int, ...] | None, tuple[float, ...])
+
+
+def _is_list_of_texts(hint: Any) -> bool:
+    return hint in (tuple[str, ...], tuple[str, ...] | None)
+
+
+def _unfold_texts(argv: Sequence[str], texts: set[str]) -> list[str]:
+    """Turn `--log_info=['a', 'b']`, as wandb's agent passes a stored list, into words."""
+    unfolded: list[str] = []
+    for word in argv:
+        name, _, value = word.partition("=")
+        words = [word]
+        if name.replace("_", "-") in texts and value.startswith("["):
+            with suppress(ValueError, SyntaxError):
+                words = [name, *map(str, ast.literal_eval(value))]
+        unfolded += words
+    return unfolded
 
 
 def _fold_switches(argv: Sequence[str], switches: set[str]) -> list[str]:

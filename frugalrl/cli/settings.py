@@ -10,15 +10,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from frugalrl import flags
+from frugalrl import credentials, flags
 from frugalrl.cli import parsing
-from frugalrl.envs import lookup
-from frugalrl.errors import UsageError, warn
-from frugalrl.flags import ArgsT, RunArgs, flag, spelled
-from frugalrl.storage import code, config, files, folder
-
-Presets = Mapping[str, Mapping[str, Any]]
-_ON_ATARI = "on_atari"  # in a preset or in `Args`, the values that differ there
+from frugalrl.errors import UsageError
+from frugalrl.flags import ArgsT, Presets, RunArgs, flag, spelled
+from frugalrl.storage import code, config, files, folder, trust
 
 
 def read_args(args_type: type[ArgsT], presets: Presets, argv: list[str]) -> ArgsT:
@@ -28,24 +24,30 @@ def read_args(args_type: type[ArgsT], presets: Presets, argv: list[str]) -> Args
             raise UsageError(
                 "--preset does not go with --evaluate, which uses the run's own settings"
             )
-        return parsing.parse(args_type, _of_evaluated_run(args_type, evaluated), argv)
+        return _of_evaluated_run(args_type, evaluated, argv)
+
+    def of_new_run() -> ArgsT:
+        defaults = flags.preset_values(args_type, presets, preset, parsing.peek(argv, "env_id"))
+        return parsing.parse(args_type, defaults, argv)
 
     if run_dir := parsing.peek(argv, "run_dir"):
         if not (files.typed_path(run_dir) / config.NAME).exists():
-            return parsing.parse(args_type, _of_new_run(args_type, presets, preset, argv), argv)
+            return _with_credentials(of_new_run())
     else:
-        args = parsing.parse(args_type, _of_new_run(args_type, presets, preset, argv), argv)
+        args = _with_credentials(of_new_run())
         run_dir = args.run_dir or str(folder.default_path(args))
         if not all(Path(run_dir, name).exists() for name in (config.NAME, folder.CHECKPOINTS)):
             return args
 
     earlier = config.read(files.typed_path(run_dir), "--run-dir")
     if config.foreign_flags(earlier, args_type):  # another script's run, which will be refused
-        return parsing.parse(args_type, _of_new_run(args_type, presets, preset, argv), argv)
+        return of_new_run()
     kept = _kept(args_type, config.settings(earlier)) | {"run_dir": run_dir}
     if preset not in (None, kept.get("preset")):
-        kept |= _for_task(_of_preset(presets, preset), kept["env_id"])
-    return parsing.parse(args_type, kept, argv)
+        kept |= flags.for_task(flags.of_preset(presets, preset), kept["env_id"])
+    args = parsing.parse(args_type, kept, argv)
+    _check_named_code(args, presets, argv, files.typed_path(run_dir), earlier)
+    return _with_credentials(args)
 
 
 def remark_on_earlier_runs(args: RunArgs, presets: Presets, argv: list[str]) -> str | None:
@@ -53,11 +55,12 @@ def remark_on_earlier_runs(args: RunArgs, presets: Presets, argv: list[str]) -> 
     named = parsing.named_flags(argv)
     if args.run_dir:
         defaults = {field.name: field.default for field in dataclasses.fields(args)}
-        defaults |= _changes(type(args), presets.get(args.preset or "", {}), args.env_id)
+        preset = args.preset if args.preset in presets else None
+        defaults |= flags.preset_values(type(args), presets, preset, args.env_id)
         kept = {
             name: value
-            for name, value in flags.learning_settings(args).items()
-            if name not in named and value != defaults[name]
+            for name, value in flags.stored_settings(args, only_learning=True).items()
+            if name not in named and getattr(args, name) != defaults[name]
         }
         return f"The run keeps what it was started with: {_typed(kept)}" if kept else None
     if folder.default_path(args).exists():
@@ -90,43 +93,7 @@ def remark_on_earlier_runs(args: RunArgs, presets: Presets, argv: list[str]) -> 
     )
 
 
-def warn_of_changed_modules(args: RunArgs) -> None:
-    """For --evaluate, which may be given another script, but hardly ever another environment."""
-    run_dir, _ = folder.locate_model(str(args.evaluate))
-    theirs = code.of_run(run_dir, config.read(run_dir, "--evaluate")).fingerprints()
-    ours = code.of_command(args).fingerprints()
-    if changed := [name for name in ours if name and theirs.get(name, ours[name]) != ours[name]]:
-        warn(f"{code.have_changed(changed)} since this run trained. See {run_dir / code.FOLDER}")
-
-
-def _of_new_run(
-    args_type: type[RunArgs], presets: Presets, preset: str | None, argv: list[str]
-) -> dict[str, Any]:
-    chosen = _of_preset(presets, preset)
-    usual = chosen.get("env_id") or getattr(args_type, "env_id", "")
-    return _changes(args_type, chosen, parsing.peek(argv, "env_id") or usual)
-
-
-def _changes(args_type: type[RunArgs], preset: Mapping[str, Any], env_id: str) -> dict[str, Any]:
-    """What replaces the defaults: the script's own values for Atari, and then the preset."""
-    own = {_ON_ATARI: getattr(args_type, _ON_ATARI, {})}
-    return _for_task(own, env_id) | _for_task(preset, env_id)
-
-
-def _for_task(values: Mapping[str, Any], env_id: str) -> dict[str, Any]:
-    general = dict(values)
-    special = general.pop(_ON_ATARI, {})
-    return general | special if special and lookup.is_atari(env_id) else general
-
-
-def _of_preset(presets: Presets, preset: str | None) -> Mapping[str, Any]:
-    if preset is not None and preset not in presets:
-        known = ", ".join(presets) or "(this script has no presets)"
-        raise UsageError(f"--preset {preset} is not one of: {known}")
-    return presets[preset] if preset else {}
-
-
-def _of_evaluated_run(args_type: type[RunArgs], evaluated: str) -> dict[str, Any]:
+def _of_evaluated_run(args_type: type[ArgsT], evaluated: str, argv: list[str]) -> ArgsT:
     run_dir, _ = folder.locate_model(evaluated)
     earlier = config.read(run_dir, "--evaluate")
     if foreign := config.foreign_flags(earlier, args_type):
@@ -134,16 +101,42 @@ def _of_evaluated_run(args_type: type[RunArgs], evaluated: str) -> dict[str, Any
             f"--evaluate {evaluated}: that run has {foreign[0]}, which this script lacks. "
             "Use the copy of the script in the run's folder."
         )
-    return _kept(args_type, config.learning_settings(earlier))
+    args = parsing.parse(args_type, _kept(args_type, config.learning_settings(earlier)), argv)
+    _check_named_code(args, {}, argv, run_dir, earlier)
+    return _with_credentials(args)
+
+
+def _check_named_code(
+    args: RunArgs, presets: Presets, argv: list[str], run_dir: Path, earlier: config.Config
+) -> None:
+    """Modules that neither the command nor the script names come from the run's folder."""
+    defaults = {field.name: field.default for field in dataclasses.fields(args)}
+    own = [pair for values in (defaults, *presets.values()) for pair in code.named_in(values)]
+    typed = parsing.named_flags(argv)
+    for name, word in code.named_in(flags.learning_settings(args)):
+        is_typed = name in typed and (name != "env_kwargs" or any(word in x for x in argv))
+        if not (args.trust_code or is_typed or (name, word) in own):
+            trust.require_own_names(run_dir, earlier, word)
+
+
+def _with_credentials(args: ArgsT) -> ArgsT:
+    for name, value in vars(args).items():
+        for word in value if isinstance(value, tuple) else [value]:
+            if credentials.HIDDEN in str(word):
+                raise UsageError(
+                    f"a run does not store credentials, so give this one again: {flag(name)} {word}"
+                )
+    return args
 
 
 def _kept(args_type: type[RunArgs], stored: Mapping[str, Any]) -> dict[str, Any]:
     """The stored values, and for each flag that the run never knew, the one it had in effect."""
     values = flags.former_values(args_type)
+    shown = credentials.hidden_settings(values)
     per_command = flags.PER_COMMAND - flags.redefined(args_type)
     for name in {field.name for field in dataclasses.fields(args_type)} & stored.keys():
         # A default such as a Path is stored as text, and is better taken as it stands.
-        is_default = name in values and config.as_stored(values[name]) == stored[name]
+        is_default = name in values and config.as_stored(shown[name]) == stored[name]
         if name not in per_command and not is_default:
             values[name] = stored[name]
     return values

@@ -33,6 +33,7 @@ class Delivery(NamedTuple):
     episodes: list[tuple[int, Episode]]  # each with the step of the chunk that ended it
     busy_seconds: float
     idle_seconds: float  # since the chunk before
+    statistics: dict[str, Any]  # of its environments' wrappers
 
 
 class Failure(NamedTuple):
@@ -103,7 +104,8 @@ class Collector:
 
         chunk = self._setup.pack(steps(), length * rows)
         idle, self._rested_since = started - (self._rested_since or started), time.monotonic()
-        return Delivery(chunk, episodes, self._rested_since - started, idle)
+        statistics: Any = getattr(self._player, "statistics", dict)()
+        return Delivery(chunk, episodes, self._rested_since - started, idle, statistics)
 
     def _build(self, script: str | None, setup: bytes, rank: float, seed: int) -> None:
         module = script and shipping.load_script(script)

@@ -86,6 +86,7 @@ class Fleet:
         self._args: ActorArgs = args
         self._ray, self._progress = connecting.ray_module(), progress
         self._num_envs = num_envs
+        self.on_statistics: Callable[[Any], None] = lambda statistics: None
         setup = acting.Setup(args, make_player, pack, model, num_envs)
         self._setup = self._ray.put(acting.serialized(setup))
         self._collector = self._ray.remote(acting.Collector).options(
@@ -154,6 +155,7 @@ class Fleet:
         self._count(chunks=1, lag=lag, busy=delivery.busy_seconds, idle=delivery.idle_seconds)
         self._episodes.extend((self._rounds_in + at, episode) for at, episode in delivery.episodes)
         self._rounds_in += self._args.chunk_steps
+        self.on_statistics(delivery.statistics)
         self._publish(model)
         self._ask(member)
 

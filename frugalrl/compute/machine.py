@@ -29,6 +29,10 @@ def free_memory() -> tuple[int, str]:
     return min(limits)
 
 
+def resident_memory() -> int:
+    return psutil.Process().memory_info().rss
+
+
 def room_in_cgroups(root: Path = Path("/")) -> Iterator[int]:
     for controller, (mount, limit_name, counters) in _CGROUPS.items():
         for group in _cgroups(root, controller, mount):

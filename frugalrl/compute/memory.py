@@ -25,10 +25,12 @@ is_for_a_cluster = False  # set in those dry runs, if this machine will not trai
 
 
 class Room:
-    def __init__(self, run_dir: Path) -> None:
+    def __init__(self, run_dir: Path, ram_in_use: float = 0) -> None:
+        """`ram_in_use` is taken already by what the plan lists."""
         saved = (run_dir / folder.CHECKPOINTS).rglob("*")
         disk = machine.free_disk(run_dir) + sum(p.stat().st_size for p in saved if p.is_file())
-        self.limits = {"RAM": machine.free_memory(), "disk": (disk, "free disk")}
+        ram, limit = machine.free_memory()
+        self.limits = {"RAM": (ram + round(ram_in_use), limit), "disk": (disk, "free disk")}
         if (device := devices.free_device_memory()) is not None:
             self.limits["device"] = (device, jax.devices()[0].device_kind)
         if is_for_a_cluster:  # each run makes its own plan on its node

@@ -10,8 +10,13 @@ from types import ModuleType
 from typing import Any
 
 from frugalrl.errors import UsageError
+from frugalrl.flags import PLAIN_NUMBER
 
 _NAMED_VALUES = {"true": True, "false": False, "inf": float("inf"), "-inf": float("-inf")}
+
+
+class _Ambiguous(Exception):
+    """A number that would lose some of what was typed, as the version 1.10 would."""
 
 
 def parse_kwargs(words: Sequence[str]) -> dict[str, Any]:
@@ -29,6 +34,12 @@ def parse_kwargs(words: Sequence[str]) -> dict[str, Any]:
             )
         try:
             kwargs[key] = _value(text)
+        except _Ambiguous as error:
+            typed, number = error.args
+            raise UsageError(
+                f"--env-kwargs {word}: is {typed} a number or text? Write {number} for the "
+                f"number, or put quotes around the text, as in \"{key}='{typed}'\""
+            ) from None
         except SyntaxError as error:
             raise UsageError(
                 f"--env-kwargs {word}: write a list as one word, such as {key}=[1,2], "
@@ -78,4 +89,6 @@ def _value(text: str) -> Any:
     except (ValueError, SyntaxError, TypeError):
         return text
     is_number = isinstance(value, int | float) and "#" not in text
+    if is_number and not PLAIN_NUMBER.fullmatch(text.strip()):
+        raise _Ambiguous(text, value)
     return value if is_number or text == "None" or isinstance(value, str | dict) else text

@@ -11,7 +11,7 @@ import gymnasium as gym
 import numpy as np
 from numpy.typing import ArrayLike
 
-from frugalrl.envs import faults, infos, kinds
+from frugalrl.envs import faults, goals, infos, kinds
 from frugalrl.envs.actions import Discrete, offer
 from frugalrl.envs.observations import Observer
 from frugalrl.envs.parts import Parts
@@ -19,10 +19,11 @@ from frugalrl.envs.record import Record
 from frugalrl.envs.request import Outcome, RawObs, Request
 from frugalrl.envs.spec import ArraySpec, Layout, Path, Spec, leaves_of, tree_of
 from frugalrl.envs.steps import Episode, Step, Tally
+from frugalrl.envs.wrappers import Normalizer, Statistics
 from frugalrl.errors import UsageError
 from frugalrl.logs.timing import timed
 
-GoalReward = Callable[[Any, Any], Any]  # from achieved goals and desired goals
+GoalReward = Callable[[Any, Any, Any], Any]  # from achieved goals, desired goals and packed infos
 
 
 class Envs(ABC):
@@ -33,6 +34,10 @@ class Envs(ABC):
     backend: Literal["envpool", "gymnasium"]
     remake: Callable[..., "Envs"]  # make_envs with this id and protocol
     are_light = False  # whether hundreds of them cost little
+    is_users = False  # whether code of the user's runs in them, which only training may step
+    has_statistics = False  # whether a wrapper keeps running ones
+    bytes_each = 0.0  # of RAM, where that was measured
+    is_mid_step = False  # it stays so after a fault
     record: Record | None = None  # in training
     _seed_period: int  # with a record, the rounds after which a game's end brings a new seed
 
@@ -171,6 +176,7 @@ class Envs(ABC):
         actions = np.array(actions)  # may wait for a device, which is not the environments' time
         with timed("environments"):
             self._actions.check(actions, self.num_envs)
+            self.is_mid_step = True
             with self._blame:
                 if (record := self.record) and record.begin_step(actions):
                     self._plan_seeds(record.due_number, record.is_due)
@@ -186,7 +192,8 @@ class Envs(ABC):
             episodes = self._keep_score(outcome)
             if record:
                 record.end_step(outcome.game_over, self._now.arrays)
-            return Step(
+            self.is_mid_step = False
+            step = Step(
                 obs=obs,
                 actions=actions,
                 rewards=outcome.rewards.astype(np.float32),
@@ -195,6 +202,19 @@ class Envs(ABC):
                 truncated=outcome.truncated,
                 episodes=episodes,
             )
+            step.infos = outcome.infos
+            return step
+
+    def statistics(self) -> Statistics:
+        """The running statistics of the first environment's wrappers."""
+        return {}
+
+    def set_statistics(self, statistics: Statistics) -> None:  # noqa: B027
+        """The wrappers of every environment go on from these."""
+
+    def normalizer(self) -> Normalizer | None:
+        """What frozen wrappers do to an observation, if these play a model in this process."""
+        return None
 
     def snapshot(self) -> Any:
         """What `restart` can use to go on from here, as JSON values. It works after a fault too."""
@@ -203,7 +223,7 @@ class Envs(ABC):
     def restart(self, snapshot: Any, step: int) -> None:
         """Start new episodes for a run that resumes at `step`, not those that it began with."""
         with self._blame:
-            first = self._restart(None if self.record else snapshot, step)  # a record needs seeds
+            first = self._restart(snapshot, step)
         self._begin_games(first)
         if self.record:
             self.start_record(seed_number=step)
@@ -241,7 +261,8 @@ class Envs(ABC):
         """The last step's `info["success"]`, NaN where there is none; or None for all."""
 
     @abstractmethod
-    def _find_goal_reward(self) -> GoalReward: ...
+    def _find_goal_reward(self) -> tuple[GoalReward, bool]:
+        """And whether it reads the infos."""
 
     def __enter__(self) -> Self:
         return self
@@ -249,7 +270,7 @@ class Envs(ABC):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _checked_goal_reward(self) -> Callable[[Any, Any], np.ndarray]:
+    def _checked_goal_reward(self) -> Callable[..., np.ndarray]:
         env_id, obs = self._request.env_id, self.obs
         if not (isinstance(obs, dict) and {"achieved_goal", "desired_goal"} <= obs.keys()):
             raise UsageError(
@@ -263,14 +284,15 @@ class Envs(ABC):
         if achieved != desired:
             raise UsageError(f"hindsight (--her) needs the two goals of {env_id} to have one shape")
         with self._blame:
-            own = self._find_goal_reward()
+            own, reads_info = self._find_goal_reward()
 
-        def compute_reward(achieved_goal: Any, desired_goal: Any) -> np.ndarray:
+        def compute_reward(achieved_goal: Any, desired_goal: Any, infos: Any = None) -> np.ndarray:
             with self._blame:
-                rewards = np.asarray(own(achieved_goal, desired_goal), np.float64)
+                rewards = np.asarray(own(achieved_goal, desired_goal, infos), np.float64)
             faults.check_floats(env_id, "a reward from compute_reward", rewards)
             return rewards.astype(np.float32)
 
+        vars(compute_reward)["pack_info"] = goals.pack_info if reads_info else None
         return compute_reward
 
     def _begin_games(self, first: RawObs) -> None:
@@ -324,7 +346,12 @@ class Envs(ABC):
             self._best_successes = np.fmax(self._best_successes, successes)
         episodes = []
         for env in outcome.game_over.nonzero()[0].tolist():
-            score, length = float(self._scores[env]), int(self._lengths[env])
+            score, length = (
+                outcome.scores.get(env, float(self._scores[env])),
+                int(self._lengths[env]),
+            )
+            if score is None:
+                continue
             episodes.append(Episode(env, score, length, self._take_numbers(env)))
             self._scores[env] = self._lengths[env] = 0
         if self._tally:

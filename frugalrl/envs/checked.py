@@ -1,17 +1,20 @@
 """One Gymnasium environment, seeded in full, with its output held to its spaces."""
 
+import pickle
 from collections.abc import Mapping
-from typing import Any
+from contextlib import suppress
+from typing import IO, Any
 
 import gymnasium as gym
 import numpy as np
 
-from frugalrl.envs import faults, parts
+from frugalrl.envs import faults, parts, pickling, wrappers
 from frugalrl.envs.actions import wants_mask
 from frugalrl.envs.global_random import GlobalRandom
 from frugalrl.envs.recipe import Recipe
 from frugalrl.envs.spec import MASK_KEY, leaf_at
 
+SCORE = "frugalrl/score"  # in the info at an episode's end, on its way to `Outcome.scores`
 _WAY_OUT = (
     "as in the old Gym API. In Gymnasium, `reset(*, seed=None, options=None)` returns (obs, info) "
     "and `step` returns (obs, reward, terminated, truncated, info). Change it so, or wrap it in "
@@ -48,8 +51,13 @@ class CheckedEnv(gym.Wrapper):
         self._has_started = False
         self.arrays: tuple[np.ndarray, ...] = ()  # the newest observation
         self.is_held = False
+        self.step_info: dict[str, Any] = {}  # of the last step, whatever reset came after it
+        self._counter = wrappers.score_counter(env)
+        self._games = 0  # that the counter had seen when this episode began
 
     def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
+        counter = self._counter
+        steps = counter.episode_lengths if counter else 0
         with self.global_random:
             try:
                 result = self.env.reset(**arguments)
@@ -59,7 +67,13 @@ class CheckedEnv(gym.Wrapper):
                 raise
             if not (isinstance(result, tuple | list) and len(result) == 2 and _is_info(result[1])):
                 raise self._fault(f"returned no info from `reset`, {_WAY_OUT}")
-            return self._observed(*result), {}
+            arrays = self._observed(*result)
+        if counter:
+            # A wrapper may end an episode at a lost life, and keep the reset from the game.
+            if counter.episode_count == self._games and counter.episode_lengths >= steps > 0:
+                self.step_info[SCORE] = None
+            self._games = counter.episode_count
+        return arrays, {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         if self.is_held:
@@ -77,7 +91,24 @@ class CheckedEnv(gym.Wrapper):
         if type(terminated) is not bool or type(truncated) is not bool:
             terminated = bool(self._single(terminated or False, "`terminated`"))
             truncated = bool(self._single(truncated or False, "`truncated`"))
+        self.step_info = self.info
+        if (terminated or truncated) and (score := self._counted_score()) is not None:
+            self.info[SCORE] = float(self._single(score, "a score"))
         return arrays, reward, terminated, truncated, {}
+
+    def save(self, file: IO[bytes], credentials: pickling.Credentials) -> None:
+        info = b""
+        with suppress(Exception):  # it may hold anything, and training does not depend on it
+            info = b"" if credentials else pickle.dumps(self.step_info)
+        extras = self.global_random, self.arrays, self.mask, self._games, info
+        pickling.dump(self.env, extras, file, credentials)
+
+    def load(self, file: IO[bytes], credentials: pickling.Credentials) -> None:
+        """The new object is not closed, as the saved one may name the same simulator."""
+        self.env, extras = pickling.load(file, self.env, credentials)
+        self.global_random, self.arrays, self.mask, self._games, info = extras
+        self.info = self.step_info = pickle.loads(info) if info else {}
+        self._counter = wrappers.score_counter(self.env)
 
     def render(self) -> Any:
         with GlobalRandom(0):  # a video must not change the episode
@@ -86,6 +117,12 @@ class CheckedEnv(gym.Wrapper):
     def close(self) -> None:
         with self.global_random:
             self.env.close()
+
+    def _counted_score(self) -> Any:
+        if self._counter:
+            return self._counter.episode_returns
+        counted = self.info.get("episode")  # as Stable-Baselines3's Monitor writes it
+        return counted.get("r") if isinstance(counted, Mapping) else None
 
     def _observed(self, obs: Any, info: Any) -> tuple[np.ndarray, ...]:
         self.info = dict(info) if isinstance(info, Mapping) else {}  # it may reuse its dict

@@ -47,6 +47,9 @@ DIFFERENCES = {
     "Pendulum-v1": "it integrates the unclipped speed, as v0 does",
 }
 
+# The options that make it the same, where there are any.
+CORRECTIONS = {task: {"post_constraint": True} for task in ("Humanoid-v4", "HumanoidStandup-v4")}
+
 # Doom's maps for several players. envpool declares one player for them, and then crashes.
 MULTIPLAYER_MAPS = ("Cig-v1", "MultiDuel-v1")
 

@@ -1,9 +1,11 @@
 """Errors that are the environment's, after which a run's own state is whole and can be saved."""
 
 import functools
+import traceback
 
 import numpy as np
 
+from frugalrl.compute.stopping import PATIENCE_SECONDS
 from frugalrl.errors import ErrorT, UsageError, blaming, explain, warn
 
 _LARGEST_FLOAT = np.finfo(np.float32).max
@@ -26,11 +28,21 @@ def fault(env_id: str, deed: str, kind: type[Exception] = ValueError) -> Excepti
     return mark(explain(kind(message), message))
 
 
+def hung(env_id: str) -> Exception:
+    deed = f"did not answer for {PATIENCE_SECONDS} s after the signal to stop"
+    return fault(env_id, deed, TimeoutError)
+
+
 class blaming_environment(blaming):
     def __init__(self, env_id: str) -> None:
         super().__init__(f"the environment {env_id}")
+        self._env_id = env_id
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, SystemExit):  # which would pass for the script's own decision
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            deed = f"tried to end the program ({place.filename}, line {place.lineno})"
+            raise fault(self._env_id, deed, RuntimeError) from error
         if isinstance(error, Exception) and not isinstance(error, UsageError):
             super().__exit__(kind, mark(error), trace)
 

@@ -39,8 +39,14 @@ class GlobalRandom:
         self.seed(seed)
 
     def seed(self, seed: int) -> None:
-        self._numpy: np.random.BitGenerator = np.random.MT19937(seed)  # as `np.random.seed` needs
-        self._python = random.Random(seed)
+        # The kind of generator that `np.random.seed` needs.
+        self.__setstate__((np.random.MT19937(seed), random.Random(seed)))
+
+    def __getstate__(self) -> tuple[np.random.BitGenerator, random.Random]:
+        return self._numpy, self._python
+
+    def __setstate__(self, generators: tuple[np.random.BitGenerator, random.Random]) -> None:
+        self._numpy, self._python = generators
         self._memory = _memory_of(self._python)
 
     def __enter__(self) -> None:

@@ -39,8 +39,11 @@ def find(request: Request, backend: Backend, sticky: float | None) -> Maker:
         return _atari_game(game, name, request, backend, sticky)
 
     if name in gym.registry and backend != "envpool":
-        family = families.likely_family(name, among=_PREFER_ENVPOOL if backend == "auto" else ())
-        return _on_envpool(name, family) if family else _on_gymnasium(name)
+        is_the_same = name in families.CORRECTIONS or name not in families.DIFFERENCES
+        among = _PREFER_ENVPOOL if backend == "auto" and is_the_same else ()
+        if family := families.likely_family(name, among):
+            return _on_envpool(name, family, **families.CORRECTIONS.get(name, {}))
+        return _on_gymnasium(name)
     family = families.likely_family(name) or families.all_ids().get(name)
     if family is None and name in gym.registry:
         raise UsageError(f"--env-backend envpool: only Gymnasium has {name}")
@@ -60,12 +63,14 @@ def is_atari(env_id: str) -> bool:
     return module in ("", "ale_py") and name in _atari_ids() and not _is_users(name)
 
 
-def _on_envpool(name: str, family: str) -> Maker:
-    return functools.partial(EnvpoolEnvs, name, family, None)
+def _on_envpool(name: str, family: str, **options: Any) -> Maker:
+    return functools.partial(EnvpoolEnvs, name, family, None, **options)
 
 
 def _on_gymnasium(name: str) -> Maker:
-    return functools.partial(GymnasiumEnvs, gym.registry[name], name, None)
+    return functools.partial(
+        GymnasiumEnvs, gym.registry[name], name, None, is_users=_is_users(name)
+    )
 
 
 def _from_module(module_name: str, name: str, env_id: str) -> Maker:
@@ -73,7 +78,7 @@ def _from_module(module_name: str, name: str, env_id: str) -> Maker:
     if name in gym.registry:
         return _on_gymnasium(name)
     if source := arguments.callable_in(module, name):
-        return functools.partial(GymnasiumEnvs, source, env_id, None)
+        return functools.partial(GymnasiumEnvs, source, env_id, None, is_users=True)
     own = [key for key, value in vars(module).items() if callable(value)]
     raise _unknown(name, gym.registry if "-" in name else [*own, *gym.registry])
 
@@ -94,10 +99,12 @@ def _atari_game(
     sticky = request.kwargs.get("repeat_action_probability", sticky)
     if sticky is not None:
         protocol = protocol._replace(sticky=sticky)
+    key = "frameskip" if backend == "gymnasium" else "frame_skip"  # as each library spells it
+    if protocol.frame_skip is not None and key in request.kwargs:
+        if not (type(skip := request.kwargs[key]) is int and skip > 0):
+            raise UsageError(f"--env-kwargs {key} must be a whole number, 1 or more, for {name}")
+        protocol = protocol._replace(frame_skip=skip)
     if protocol.frame_skip is not None and backend != "gymnasium":
-        skip = request.kwargs.get("frame_skip")
-        if isinstance(skip, int) and skip > 0:
-            protocol = protocol._replace(frame_skip=skip)
         return functools.partial(EnvpoolEnvs, f"{game}-v5", "atari", protocol)
     if backend == "envpool":
         raise UsageError(f"--env-backend envpool cannot skip frames at random, as {name} does")

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, get_args
 
 import gymnasium as gym
-import psutil
 
+from frugalrl import credentials
 from frugalrl.compute import machine
 from frugalrl.envs import arguments, faults, lookup
 from frugalrl.envs.base import Envs, hashed_seeds
-from frugalrl.envs.request import ActionKind, Channels, Request
+from frugalrl.envs.request import ActionKind, Channels, Playing, Request
 from frugalrl.envs.spec import leaves_of
 from frugalrl.errors import UsageError
 
@@ -39,6 +39,7 @@ def make_envs(
     structured: bool = False,
     channels: Channels = "auto",
     grids: Sequence[str] | None = None,
+    playing: Playing | None = None,
 ) -> Envs:
     """`env_id` is an id, `module:id`, `module:Class` or `module:function`.
 
@@ -59,6 +60,7 @@ def make_envs(
         environment has one. Otherwise all but a lone Box is joined into one vector.
     channels: where the environment's pictures have theirs.
     grids: the names of the leaves whose whole numbers name things. By default this is guessed.
+    playing: what an evaluation adds, such as the frozen statistics of the model's wrappers.
     """
     _check_choice("actions", actions, (*get_args(ActionKind), None))
     _check_choice("--env-backend", backend, get_args(lookup.Backend))
@@ -71,6 +73,7 @@ def make_envs(
         raise UsageError(f"--frame-stack must be {MAX_FRAME_STACK} or less, not {frame_stack}")
     if not 0 <= processes <= MAX_PROCESSES:
         raise UsageError(f"--env-processes must be from 0 to {MAX_PROCESSES}, not {processes}")
+    credentials.remember({"env_kwargs": tuple(env_kwargs)})
     request = Request(
         env_id=env_id.strip(),
         actions=actions,
@@ -86,6 +89,7 @@ def make_envs(
         structured=structured,
         channels=channels,
         grids=None if grids is None else tuple(grids),
+        playing=playing,
     )
     try:
         with faults.blaming_environment(request.env_id):
@@ -133,9 +137,9 @@ def check_room_for(num_envs: int, make: Callable[[int], Envs], flags: str) -> No
     if num_envs <= _MANY_ENVS:
         return
     with make(1):  # loads the libraries
-        before = psutil.Process().memory_info().rss
+        before = machine.resident_memory()
         with make(count := 32) as some:
-            growth = psutil.Process().memory_info().rss - before
+            growth = machine.resident_memory() - before
     obs_bytes = sum(batch[0].nbytes for _, batch in leaves_of(some.obs))
     each = max(growth / count, 4096) + 8 * obs_bytes  # a round holds several copies
     free, limit = machine.free_memory()

@@ -55,11 +55,12 @@ class EnvpoolEnvs(Envs):
         atari_protocol: atari.Protocol | None,
         request: Request,
         seeds: list[int],
+        **options: Any,
     ) -> None:
         self._task, self._seeds = task, seeds
         # By itself envpool counts all the machine's cores, whatever this process may use.
         threads = {"num_threads": min(len(seeds), machine.core_count())}
-        self._options = threads | _options(family, atari_protocol, request)
+        self._options = threads | options | _options(family, atari_protocol, request)
         if family != "atari" or request.kwargs:  # on Atari a check would load the game once more
             _check(task, family, self._options, request)
         if family.startswith("mujoco") and (request.render or self._options.get("from_pixels")):
@@ -80,7 +81,9 @@ class EnvpoolEnvs(Envs):
 
         spec, self._config = self._pools.first_pool.spec, self._pools.first_pool.config
         protocol = f"{task} on envpool"
-        if difference := families.DIFFERENCES.get(task):
+        if self._options.get("post_constraint") and task in families.DIFFERENCES:
+            protocol += ", with contact forces"
+        elif difference := families.DIFFERENCES.get(task):
             protocol += f"; unlike Gymnasium's, {difference}"
         if atari_protocol is not None:
             game = task.removesuffix("-v5")
@@ -203,8 +206,8 @@ class EnvpoolEnvs(Envs):
     def _take_numbers(self, env: int) -> dict[str, float]:
         return super()._take_numbers(env) if self._has_numbers else {}
 
-    def _find_goal_reward(self) -> GoalReward:
-        return goals.of_envpool(self._task, self._config)
+    def _find_goal_reward(self) -> tuple[GoalReward, bool]:
+        return goals.of_envpool(self._task, self._config), False
 
 
 def _options(family: str, protocol: atari.Protocol | None, request: Request) -> dict[str, Any]:
@@ -227,6 +230,8 @@ def _options(family: str, protocol: atari.Protocol | None, request: Request) -> 
     options |= request.kwargs
     if request.time_limit is not None:
         options["max_episode_steps"] = request.time_limit
+    if request.playing and request.playing.step_limit:
+        options["max_episode_steps"] = request.playing.step_limit
     if request.render:
         options["render_mode"] = "rgb_array"
     return options

@@ -1,22 +1,27 @@
 """Environments run by Gymnasium: the user's own, and Atari with a random frame skip."""
 
 import dataclasses
+import functools
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from frugalrl.envs import arguments, atari, faults, goals, infos
+from frugalrl import credentials
+from frugalrl.envs import arguments, atari, faults, infos
 from frugalrl.envs.actions import wants_mask
 from frugalrl.envs.base import Envs, GoalReward, numbered_seeds
-from frugalrl.envs.checked import CheckedEnv
+from frugalrl.envs.checked import SCORE
 from frugalrl.envs.group import Group, Seen
 from frugalrl.envs.recipe import Recipe
 from frugalrl.envs.request import Outcome, RawObs, Request
 from frugalrl.envs.spec import MASK_KEY
-from frugalrl.errors import UsageError
+from frugalrl.envs.wrappers import Frozen, Normalizer, Statistics
 
 _SEED_PERIOD = 500  # short, as a seed costs little and a step may cost much
+_OF_EPISODES = ("starts", "_scores", "_lengths", "_best_successes")
 
 
 class GymnasiumEnvs(Envs):
@@ -29,7 +34,9 @@ class GymnasiumEnvs(Envs):
         atari_protocol: atari.Protocol | None,
         request: Request,
         seeds: list[int],
+        is_users: bool = False,
     ) -> None:
+        self.is_users = is_users or bool(request.wrappers)
         if atari_protocol is not None:
             size, stack = atari_protocol.frame_size, atari_protocol.stack
             request = dataclasses.replace(request, frame_size=size, frame_stack=stack)
@@ -37,7 +44,7 @@ class GymnasiumEnvs(Envs):
         self._recipe = Recipe(source, wrappers, request, atari_protocol)
         self._seeds = seeds
         self._seed_period = _SEED_PERIOD if atari_protocol is None else atari.SEED_PERIOD
-        self._local_env: CheckedEnv | None = None  # for `compute_reward`, beside the workers
+        self._loaded = [False] * len(seeds)  # which are objects of an earlier command
         self._group = _make_group(self._recipe, seeds)
         try:
             self._start(name, request)
@@ -57,12 +64,50 @@ class GymnasiumEnvs(Envs):
 
     def close(self) -> None:
         self._group.close()
-        if self._local_env is not None:
-            self._local_env.close()
+
+    def statistics(self) -> Statistics:
+        return self._group.statistics() if self.has_statistics else {}
+
+    def set_statistics(self, statistics: Statistics) -> None:
+        if self.has_statistics:
+            self._group.set_statistics([{} if loaded else statistics for loaded in self._loaded])
+
+    def normalizer(self) -> Normalizer | None:
+        outermost = self._group.envs[0].env
+        return outermost.normalizer() if isinstance(outermost, Frozen) else None
+
+    @functools.cached_property
+    def saved_size(self) -> int | str:
+        """The bytes of one object's file, or why there can be none."""
+        return self._group.saved_size()
+
+    def save_objects(self, paths: list[Path]) -> list[str | None]:
+        """For each, why it was not saved."""
+        return self._group.save(paths, [credentials.known] * self.num_envs)
+
+    def load_objects(self, paths: list[Path | None]) -> list[str | None]:
+        """For each that has a file, why it was not loaded. Then `go_on` or `restart`."""
+        failures = self._group.load(paths, [credentials.known] * self.num_envs)
+        self._loaded = [bool(path and not why) for path, why in zip(paths, failures, strict=True)]
+        return failures
+
+    def episodes_so_far(self) -> dict[str, np.ndarray]:
+        """What is kept of them here, beside the objects."""
+        stacks = {f"frames {i}": x.obs for i, x in enumerate(self._observer.frames) if x}
+        return stacks | {name: getattr(self, name) for name in _OF_EPISODES}
+
+    def go_on(self, episodes: Mapping[str, np.ndarray]) -> None:
+        for name in _OF_EPISODES:
+            setattr(self, name, episodes[name])
+        for index, frames in enumerate(self._observer.frames):
+            if frames:
+                frames.obs = episodes[f"frames {index}"]
+        self._begin(self._started(self._group.seen()), new_games=np.zeros(self.num_envs, bool))
 
     def _start(self, name: str, request: Request) -> None:
-        parts, action_space, time_limit = self._group.facts()
+        parts, action_space, time_limit, self.has_statistics = self._group.facts()
         first = self._group.start(self._seeds)
+        self.bytes_each = max(self._group.memory(), 0) / len(self._seeds)
         self._infos = first.infos
         self._is_masked = first.masks[0] is not None
         self._lacks_mask = wants_mask(action_space, request) and not self._is_masked
@@ -88,7 +133,10 @@ class GymnasiumEnvs(Envs):
             self.protocol += f"; {self.obs.dtype} observations of {shape}"
 
     def _restart(self, snapshot: Any, step: int) -> RawObs:
-        seeds = numbered_seeds(self._seeds, step)
+        if self.record or self.is_atari:  # the emulator has a generator of its own
+            self._hold(np.zeros(self.num_envs, bool))
+            return self._reseed(np.full(self.num_envs, step))
+        seeds = self._seeds_of(np.where(self._loaded, 0, step))
         return self._started(self._group.restart(snapshot or [None] * self.num_envs, seeds))
 
     def _reseed(self, numbers: np.ndarray) -> RawObs:
@@ -129,7 +177,11 @@ class GymnasiumEnvs(Envs):
                 f"the {MASK_KEY} in the info of {self._request.env_id} is not used, because "
                 "`reset` gives none"
             )
-        return Outcome(last, rewards, terminated, truncated, game_over, after_resets)
+        ended = game_over.nonzero()[0].tolist()
+        scores = {env: seen.infos[env].pop(SCORE) for env in ended if SCORE in seen.infos[env]}
+        return Outcome(
+            last, rewards, terminated, truncated, game_over, after_resets, scores, seen.infos
+        )
 
     def _raw(self, seen: Seen) -> RawObs:
         return RawObs(seen.arrays, seen.masks if self._is_masked else None)
@@ -142,22 +194,8 @@ class GymnasiumEnvs(Envs):
             return None
         return np.array([infos.number(info.get("success")) for info in self._infos], float)
 
-    def _find_goal_reward(self) -> GoalReward:
-        if isinstance(self._group, Group):
-            env = self._group.envs[0]
-        else:
-            if self._local_env is None:
-                self._local_env = CheckedEnv(self._recipe, self._seeds[0])
-                self._local_env.reset(seed=self._seeds[0])
-            env = self._local_env
-        if hasattr(env.unwrapped, "compute_reward"):
-            return goals.OwnReward(env.unwrapped.compute_reward)
-        if env.has_wrapper_attr("compute_reward"):
-            return goals.OwnReward(env.get_wrapper_attr("compute_reward"))
-        raise UsageError(
-            f"--env-id {self._request.env_id} has no method "
-            "compute_reward(achieved_goal, desired_goal, info), which new goals need"
-        )
+    def _find_goal_reward(self) -> tuple[GoalReward, bool]:
+        return self._group.goal_rewards, self._group.goal_reward_reads_info()
 
 
 def _make_group(recipe: Recipe, seeds: list[int]) -> Any:

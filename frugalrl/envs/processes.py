@@ -18,17 +18,21 @@ import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing import Pipe
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
 import numpy as np
+import psutil
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from frugalrl.compute.stopping import STOP_SIGNALS
+from frugalrl.compute.stopping import STOP_SIGNALS, is_overdue
 from frugalrl.envs import faults
 from frugalrl.envs.group import Facts, Seen, Stepped
+from frugalrl.envs.pickling import Credentials
 from frugalrl.envs.recipe import Recipe
 from frugalrl.envs.worker import CLOSING_SECONDS, Failure
+from frugalrl.envs.wrappers import Statistics
 from frugalrl.errors import UsageError
 
 _PROGRAM = """\
@@ -71,7 +75,7 @@ class Worker:
     def ask(self, message: bytes) -> None:
         if self.owes_answer:  # the wait for it was interrupted
             self.answer()
-        self.owes_answer = True
+        self.owes_answer, self._asked_at = True, time.monotonic()
         with suppress(OSError):  # if it has died, `answer` says so
             self.connection.send_bytes(message)
 
@@ -81,6 +85,8 @@ class Worker:
             while not self._poll.poll(500):
                 if self.process.poll() is not None:
                     raise EOFError
+                if is_overdue(self._asked_at):
+                    return Failure(faults.hung(self._env_id), "")
             reply = self.connection.recv_bytes()
         except (EOFError, OSError):
             return Failure(faults.fault(self._env_id, self._cause_of_death(), RuntimeError), "")
@@ -149,26 +155,52 @@ class Processes:
     def hold(self, is_held: list[bool]) -> None:
         self._call("hold", is_held)
 
-    def snapshot(self) -> list[Any]:
-        """The environments of a worker that is dead or stuck get new seeds at a restart."""
-        states: list[Any] = []
-        for worker in self._workers:
-            answer = None
-            if not worker.owes_answer:
-                worker.ask(pickle.dumps(("snapshot", ())))
-                answer = worker.answer()
-            count = worker.rows.stop - worker.rows.start
-            states += answer if isinstance(answer, list) else [None] * count
-        return states
+    def memory(self) -> float:
+        """Of the whole processes, as each has its own copy of the libraries."""
+        return sum(psutil.Process(w.process.pid).memory_info().rss for w in self._workers)
 
-    def restart(self, snapshot: list[Any], seeds: list[int]) -> Seen:
+    def seen(self) -> Seen:
+        return _joined(self._call("seen"))
+
+    def snapshot(self) -> list[Any]:
+        return self._call_living("snapshot", otherwise=None)
+
+    def restart(self, snapshot: list[Any], seeds: list[int | None]) -> Seen:
         return _joined(self._call("restart", snapshot, seeds))
+
+    def saved_size(self) -> int | str:
+        return self._call_first("saved_size")
+
+    def save(self, paths: list[Path], credentials: list[Credentials]) -> list[str | None]:
+        lost = "its worker process had died or hung"
+        return self._call_living("save", paths, credentials, otherwise=lost)
+
+    def load(self, paths: list[Path | None], credentials: list[Credentials]) -> list[str | None]:
+        return list(_chained(self._call("load", paths, credentials)))
+
+    def statistics(self) -> Statistics:
+        """Of the first environment whose worker still answers."""
+        for worker in self._workers:
+            if not worker.owes_answer:
+                worker.ask(pickle.dumps(("statistics", ())))
+                if not isinstance(answer := worker.answer(), Failure):
+                    return answer
+        return {}
+
+    def set_statistics(self, statistics: list[Statistics]) -> None:
+        self._call("set_statistics", statistics)
+
+    def goal_reward_reads_info(self) -> bool:
+        return self._call_first("goal_reward_reads_info")
+
+    def goal_rewards(self, achieved: Any, desired: Any, infos: Any) -> np.ndarray:
+        return self._call_first("goal_rewards", achieved, desired, infos)
 
     def ram(self) -> np.ndarray:
         return np.concatenate(self._call("ram"))
 
     def render(self) -> np.ndarray:
-        return _call(self._workers[:1], [pickle.dumps(("render", ()))])[0]
+        return self._call_first("render")
 
     def _seen(self, shares: Sequence[Any]) -> Seen:
         contents, masks, infos = zip(*shares, strict=True)
@@ -179,6 +211,23 @@ class Processes:
             )
         ]
         return Seen(arrays, list(_chained(masks)), list(_chained(infos)))
+
+    def _call_first(self, method: str, *arguments: Any) -> Any:
+        return _call(self._workers[:1], [pickle.dumps((method, arguments))])[0]
+
+    def _call_living(self, method: str, *columns: Any, otherwise: Any) -> list[Any]:
+        """An answer for each environment, also after a worker has died or hung."""
+        answers: list[Any] = []
+        for worker in self._workers:
+            answer = None
+            if not worker.owes_answer:
+                worker.ask(pickle.dumps((method, [column[worker.rows] for column in columns])))
+                answer = worker.answer()
+            if isinstance(answer, Failure) and not worker.owes_answer:  # such as a full disk
+                raise answer.error
+            count = worker.rows.stop - worker.rows.start
+            answers += answer if isinstance(answer, list) else [otherwise] * count
+        return answers
 
     def _call(self, method: str, *columns: Any) -> list[Any]:
         """Each worker gets its own rows of the arguments."""

@@ -31,16 +31,16 @@ def rebuild(envs: Envs, saved: SavedRecord, before_round: Callable[[], None]) ->
         with envs._blame:
             envs._begin_games(envs._reseed(saved.seed_numbers))
         if (checksums(envs._now.arrays, range(envs.num_envs)) != saved.first_checksums).any():
-            raise _differs("the same seed gave another first observation")
+            raise Failure("the same seed gave another first observation")
         _play(envs, saved, before_round)
         if (_checksums(envs) != saved.last_checksums).any():
-            raise _differs("the same seed and actions led to another observation or score")
+            raise Failure("the same seed and actions led to another observation or score")
     except Exception as error:  # one that takes another course may refuse an old action
         if faults.is_marked(error):
-            raise _differs(str(explanation(error))) from error
+            raise Failure(str(explanation(error))) from error
         raise
     finally:
-        envs.record = record
+        envs.record, envs.is_mid_step = record, False
     record.load(saved)
     envs._plan_seeds(record.due_number, record.is_due)
 
@@ -61,7 +61,3 @@ def _play(envs: Envs, saved: SavedRecord, before_round: Callable[[], None]) -> N
 def _checksums(envs: Envs) -> np.ndarray:
     arrays = [*envs._now.arrays, envs._scores, envs._lengths]
     return checksums([*arrays, envs.ram] if envs.is_atari else arrays, range(envs.num_envs))
-
-
-def _differs(how: str) -> Failure:
-    return Failure(f"{how}. To stop trying, add --no-rebuild-envs")

@@ -12,6 +12,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from frugalrl.envs import atari
 from frugalrl.envs.request import Request
+from frugalrl.envs.wrappers import Frozen
 from frugalrl.errors import UsageError
 
 
@@ -31,6 +32,11 @@ class Recipe:
         except BaseException:
             env.close()
             raise
+        playing = self.request.playing
+        if playing and playing.step_limit:
+            env = gym.wrappers.TimeLimit(env, playing.step_limit)
+        if playing and playing.statistics:
+            env = Frozen(env, playing.statistics)
         return env, time_limit
 
     def _unwrapped(self) -> tuple[gym.Env, int | None]:
@@ -100,7 +106,7 @@ def _atari_game(
     if protocol.frame_skip is None:
         time_limit = time_limit or atari.MAX_FRAMES // 3  # 3 frames a step on average
         return gym.make(source, time_limit, **options), time_limit
-    options["frameskip"] = 1
+    options["frameskip"] = 1  # the skip comes below, where two frames are pooled
     env = gym.make(source, **options)
     env = _RandomStart(env) if protocol.random_start else env
     if protocol.frame_skip > 1:

@@ -26,7 +26,6 @@ class Record:
     def __init__(self, period: int, seed_number: int, first: Sequence[np.ndarray]) -> None:
         """`first` are the arrays of the observations that the seeds of that number gave."""
         count = len(first[0])
-        self.is_mid_step = False  # it stays so after a fault, which a rebuild would only repeat
         self._period, self._round = period, seed_number
         self._seed_numbers = np.full(count, seed_number)
         self._seeded_at = np.full(count, seed_number)
@@ -46,7 +45,6 @@ class Record:
 
     def begin_step(self, actions: np.ndarray) -> bool:
         """Returns whether a period begins with this step."""
-        self.is_mid_step = True
         if self._rows == len(self._actions):
             self._make_room(actions)
         if actions.dtype != self._actions.dtype:  # a warm-up's random actions may have fewer bits
@@ -65,7 +63,6 @@ class Record:
             self._is_any_due = bool(self.is_due.any())
         self._round += 1
         self._rows += 1
-        self.is_mid_step = False
 
     def saved(self, last_checksums: np.ndarray) -> SavedRecord | None:
         """None if an episode has outgrown the limits."""

@@ -1,14 +1,23 @@
 """What was asked of `make_envs`, and what a backend hands over."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from frugalrl.credentials import hidden
 from frugalrl.errors import UsageError
 
 ActionKind = Literal["discrete", "choices", "continuous", "either"]
 Channels = Literal["auto", "first", "last"]
+
+
+class Playing(NamedTuple):
+    """What environments need to play a trained model."""
+
+    statistics: dict[str, np.ndarray]  # of the wrappers in training, which stay frozen
+    step_limit: int | None = None  # for episodes that might never end
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,13 +38,14 @@ class Request:
     structured: bool
     channels: Channels
     grids: tuple[str, ...] | None
+    playing: Playing | None
 
     def misfit(self, need: str) -> UsageError:
         return UsageError(f"--env-id {self.env_id}: this script needs {need}")
 
     def describe_changes(self) -> str:
         """For the end of a protocol."""
-        kwargs = " ".join(f"{key}={value!r}" for key, value in self.kwargs.items())
+        kwargs = " ".join(hidden(f"{key}={value!r}") for key, value in self.kwargs.items())
         changes = {"with": kwargs, "wrapped in": ", ".join(self.wrappers)}
         return "".join(f"; {words} {change}" for words, change in changes.items() if change)
 
@@ -56,3 +66,6 @@ class Outcome(NamedTuple):
     truncated: np.ndarray
     game_over: np.ndarray
     after_resets: RawObs  # `last` itself if there was no reset
+    # Where a wrapper counts the score: that of each game that ended, or None if it goes on.
+    scores: Mapping[int, float | None] = {}
+    infos: list[dict[str, Any]] | None = None

@@ -22,24 +22,25 @@ class Frames:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._obs.shape[1:]
+        return self.obs.shape[1:]
 
     def start(self, screens: np.ndarray) -> np.ndarray:
         """The first observations of new games."""
-        self._obs = self._filled(screens)
-        return self._obs
+        self.obs = self._filled(screens)
+        return self.obs
 
     def advance(self, screens: np.ndarray) -> np.ndarray:
         frames = self._converted(screens)
         if self.stack:
-            frames = np.concatenate([self._obs[:, 1:], frames[:, None]], axis=1)
-        self._obs = frames
-        return self._obs
+            frames = np.concatenate([self.obs[:, 1:], frames[:, None]], axis=1)
+        self.obs = frames
+        return self.obs
 
     def reset(self, screens: np.ndarray, game_over: np.ndarray) -> np.ndarray:
-        self._obs = self._obs.copy()
-        self._obs[game_over] = self._filled(screens[game_over])
-        return self._obs
+        if game_over.any():
+            self.obs = self.obs.copy()
+            self.obs[game_over] = self._filled(screens[game_over])
+        return self.obs
 
     def _filled(self, screens: np.ndarray) -> np.ndarray:
         frames = self._converted(screens)

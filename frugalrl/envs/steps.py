@@ -31,9 +31,7 @@ class Episode(_Game):
         return type(self)(**fields)
 
 
-class Step(NamedTuple):
-    """One transition of each environment."""
-
+class _Transitions(NamedTuple):
     obs: Any  # an array, or a dict of them
     actions: np.ndarray
     rewards: np.ndarray  # unclipped
@@ -42,15 +40,29 @@ class Step(NamedTuple):
     truncated: np.ndarray
     episodes: list[Episode]  # the games that ended on this step
 
+
+class Step(_Transitions):
+    """One transition of each environment."""
+
+    infos: list[dict[str, Any]] | None = None  # for hindsight replay; it is no field
+
+    def _replace(self, **changes: Any) -> Self:
+        return self._with_infos(type(self)(**self._asdict() | changes))
+
+    def _with_infos(self, step: Any) -> Any:
+        step.infos = self.infos
+        return step
+
     def with_columns(self, **columns: ArrayLike) -> "Step":
         """This step with more fields, each with a row for each environment, for the replay."""
         fields = self._asdict() | columns
-        return _wider_step(tuple(fields))(**fields)
+        return self._with_infos(_wider_step(tuple(fields))(**fields))
 
 
 @functools.cache
 def _wider_step(fields: tuple[str, ...]) -> Any:
-    return type("Step", (namedtuple("Step", fields),), {"with_columns": Step.with_columns})
+    shared = {name: vars(Step)[name] for name in ("_replace", "_with_infos", "with_columns")}
+    return type("Step", (namedtuple("Step", fields),), {"infos": None, **shared})
 
 
 class Tally:

@@ -31,7 +31,12 @@ class Translator:
         }
         if self._mask_size:
             self.prepared[MASK_KEY] = ArraySpec((self._mask_size,), bool)
+        self.spaces = {name: part.space for name, part, _ in self._each()}
         self.framed = [name for name, _, frames in self._each() if frames]
+
+    def first(self, envs: Envs) -> Named:
+        """What `prepare` gives for their first observation."""
+        return self.prepare(envs._now, new_games=np.ones(envs.num_envs, bool))
 
     def read(self, obs: Any, masks: Any) -> RawObs:
         """`obs` is a vector environment's batch, or a list of single observations."""
@@ -109,11 +114,6 @@ class Translator:
         if any(row.size != self._mask_size or not np.isin(row, (0, 1)).all() for row in rows):
             raise UsageError(f"masks needs {self._mask_size} zeros and ones for each observation")
         return np.array(rows, bool)
-
-
-def raw_obs_of(envs: Envs) -> RawObs:
-    """What `envs.obs` was made from."""
-    return envs._now
 
 
 def _column(obs: Any, keys: tuple[Any, ...], name: str) -> Any:

@@ -40,6 +40,7 @@ class Recorder:
                 row["charts/success" if key == "success" else f"info/{key}"] = number
             self.write(row)
             self._scores.append(score)
+            self._progress.longest_episode = max(self._progress.longest_episode, int(length))
             self._progress.recent_returns.append(score)
             del self._progress.recent_returns[:-RECENT_RETURNS]
 

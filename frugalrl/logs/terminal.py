@@ -8,6 +8,8 @@ from datetime import timedelta
 from rich.console import Console, RenderableType
 from rich.progress import BarColumn, Progress, TextColumn
 
+from frugalrl.logs.numbers import score_text
+
 _SECONDS_BETWEEN_LINES = 15
 _SECONDS_BETWEEN_REDRAWS = 0.5
 
@@ -63,7 +65,7 @@ class Display:
     def _show(self, step: int) -> None:
         self._shown_at = time.monotonic()
         speed = self._speed.read(self._shown_at, step)
-        score = f"{sum(self._scores) / len(self._scores):.1f}" if self._scores else "-"
+        score = score_text(sum(self._scores) / len(self._scores)) if self._scores else "-"
         steps_left = max(self._total_steps - step, 0)
         left = timedelta(seconds=round(min(steps_left / speed, 1e9))) if speed else "-"
         text = (

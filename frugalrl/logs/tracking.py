@@ -12,9 +12,10 @@ from typing import Any
 from tensorboardX import RecordWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
+from frugalrl import credentials
 from frugalrl.errors import UsageError, warn
-from frugalrl.flags import RunArgs
-from frugalrl.storage import code, config, files, folder
+from frugalrl.flags import RunArgs, stored_settings
+from frugalrl.storage import code, config, files, folder, models
 
 _WANDB_FINISH_SECONDS = 60  # an outage must not keep a finished run's machine busy
 
@@ -25,7 +26,7 @@ class Tracker:
     def __init__(self, run_dir: Path, first_step: int) -> None:
         self._run_dir = run_dir
         self._wandb: Any = None
-        self._code: list[Path] = []  # the copies in the run's folder
+        self._described: config.Config = {}
         self._record = (run_dir / folder.METRICS).open("a", encoding="utf-8", buffering=1)
         self._events = RecordWriter(str(run_dir.resolve() / f"{folder.EVENTS}{time.time():.6f}"))
         self._events_flushed = time.monotonic()
@@ -39,6 +40,13 @@ class Tracker:
 
         # Its console would capture the progress bar.
         settings = wandb.Settings(console="off", quiet=True, finish_timeout=_WANDB_FINISH_SECONDS)
+        shown = stored_settings(args) | {"exp_name": config.experiment_name(args)}
+        # A sweep's agent passes the config as flags, to a run that it has queued again.
+        shown |= {"resume_from": None, "trust_code": False}
+        argv, sys.argv = (
+            sys.argv,
+            list(map(credentials.hidden, sys.argv)),
+        )  # wandb records the command
         try:
             self._wandb = wandb.init(
                 project=args.wandb_project_name,
@@ -47,7 +55,7 @@ class Tracker:
                 resume=None if is_new else "allow",
                 name=self._run_dir.resolve().name,
                 dir=self._run_dir,
-                config={**vars(args), "exp_name": config.experiment_name(args)},
+                config=shown,
                 allow_val_change=True,
                 settings=settings,
             )
@@ -56,10 +64,11 @@ class Tracker:
                 raise UsageError(f"--track: {error}") from error
             warn(f"wandb did not start, and training goes on without it: {error}")
             return
+        finally:
+            sys.argv = argv
         files.write_json(self._run_dir / config.NAME, described | {"wandb_id": self._wandb.id})
-        kept = code.of_run(self._run_dir, described)
-        self._code = [kept.script, *kept.modules.values()]
-        paths = {path.resolve() for path in self._code}
+        self._described = described
+        paths = {path.resolve() for path in _public(code.of_run(self._run_dir, described))}
         with self._surviving_wandb():
             self._wandb.define_metric("*", step_metric="global_step")
             self._wandb.log_code(
@@ -96,7 +105,8 @@ class Tracker:
                 notes = {"global_step": step, "best_eval_return": score}
                 name = f"model-{files.safe_name(self._wandb.id)}"
                 artifact = wandb.Artifact(name, type="model", metadata=notes)
-                for path in (model, self._run_dir / config.NAME, *self._code):
+                kept = code.of_model(self._run_dir, self._described, models.notes_of(model).code)
+                for path in (model, self._run_dir / config.NAME, *_public(kept)):
                     artifact.add_file(str(path), name=path.relative_to(self._run_dir).as_posix())
                 self._wandb.log_artifact(artifact, aliases=["best"])
 
@@ -138,6 +148,11 @@ def check_wandb_login() -> None:
         raise UsageError(
             f"--track: {error} (run `wandb login`, or set WANDB_MODE=offline to sync later)"
         ) from error
+
+
+def _public(kept: code.Code) -> list[Path]:
+    """A file that only its owner may read stays on the machine."""
+    return [path for path in (kept.script, *kept.modules.values()) if not files.is_private(path)]
 
 
 def _wandb_is_offline() -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 from frugalrl import flags
 from frugalrl.envs import Envs, Episode
+from frugalrl.envs.wrappers import Statistics
 from frugalrl.logs.timing import timed
 from frugalrl.run.algorithm import MakeEnvs, build_envs
 
@@ -22,6 +23,9 @@ class Player:
         self.actor = init_actor(args, envs)
         self._tally = envs.start_tally()
 
+    def statistics(self) -> Statistics:
+        return self._envs.statistics()
+
     def play(self, model: Any, step: int) -> tuple[Any, int, list[Episode]]:
         """What the script's `collect` returns, the steps that it took, and the games that ended."""
         with timed("acting"):
@@ -37,6 +41,7 @@ class PlayerRecipe:
     init_actor: InitActor
     collect: Collect
     spread: Mapping[str, float]
+    statistics: Statistics  # that the wrappers start from
 
     def __call__(self, args: Any, rank: float, model: Any) -> Player:
         """`rank` goes from 0 for the first actor to 1 for the last."""
@@ -46,6 +51,7 @@ class PlayerRecipe:
         }
         args = dataclasses.replace(args, **own)
         envs = build_envs(self.make_envs, args, args.num_envs, args.seed)
+        envs.set_statistics(self.statistics)
         return Player(args, envs, self.init_actor, self.collect)
 
 

@@ -5,9 +5,11 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from numpy.typing import ArrayLike
 
+from frugalrl.envs import wrappers
 from frugalrl.envs.translating import Translator
 from frugalrl.errors import UsageError
 from frugalrl.run import evaluation, policies
@@ -27,6 +29,7 @@ class Agent:
         self._remembers = self._translator.stacks_frames or self._policy.remembers()
         self._takes_sample = takes_sample(self._policy.act)
         self._starts: np.ndarray | None = None  # None before a first batch, of any size
+        self._statistics, self._normalizer = trained.statistics, trained.envs.normalizer()
 
     def act(self, obs: Any, masks: Any = None, *, sample: bool | None = None) -> np.ndarray:
         """The environment's actions, for a vector environment's batch or a list of observations.
@@ -38,6 +41,8 @@ class Agent:
                 "this script's policy has no `sample` argument, so it acts only as in an "
                 "evaluation. Give `load` a script whose policy has one."
             )
+        if self._normalizer:
+            obs = self._normalizer.of_batch(obs)
         raw = self._translator.read(obs, masks)
         starts = self._starts_of(len(raw.arrays[0]))
         self.obs = self._translator.convert(self._translator.prepare(raw, starts))
@@ -48,6 +53,15 @@ class Agent:
         actions, self.carry = self._policy.act(self.model, self.obs, key, carry, **options)
         self._starts = np.zeros(len(starts), bool)
         return self._translator.decode(np.array(actions))
+
+    def freeze(self, env: gym.Env) -> gym.Env:
+        """Give the model's statistics to the wrappers of `env`, and leave normalising to those."""
+        if missing := self._statistics.keys() - wrappers.statistics_of(env).keys():
+            raise UsageError(
+                f"freeze: wrap the environment as in training. It lacks {min(missing)}"
+            )
+        self._normalizer = None
+        return wrappers.Frozen(env, self._statistics)
 
     def reset(self, which: ArrayLike | None = None) -> None:
         """Forget the episodes of these rows, given as a boolean for each; by default of all."""

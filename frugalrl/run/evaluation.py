@@ -1,6 +1,7 @@
 """Playing whole games with a policy, on environments of their own."""
 
 import json
+import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -11,24 +12,31 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from frugalrl.compute import machine
 from frugalrl.envs import Envs, Episode
+from frugalrl.envs.request import Playing
+from frugalrl.envs.wrappers import Statistics
 from frugalrl.errors import UsageError
 from frugalrl.flags import RunArgs
 from frugalrl.logs import video
 from frugalrl.run import policies
-from frugalrl.storage import folder, trees
+from frugalrl.storage import folder, models, trees
+from frugalrl.storage.models import Notes
 
 Policy = policies.Policy | policies.PolicyWithMemory
 
 MAX_ENVS, MAX_LIGHT_ENVS = 64, 512
-FALLBACK_TIME_LIMIT = 27_000  # for environments with none, where an episode might never end
+STEP_LIMIT = 100_000  # at least, where there is no time limit and an episode might never end
+_SHARE_OF_FREE_RAM = 0.5  # for its environments
 DURING_TRAINING, AFTERWARDS = 1, 2  # seed streams, apart from training's and from each other
+_NO_NOTES = Notes(statistics={})
 
 
 class Trained(NamedTuple):
     envs: Envs  # one, and closed
     policy: Policy
     model: Any
+    statistics: Statistics  # of the wrappers
 
 
 _asked: ContextVar[list[Trained] | None] = ContextVar("asked", default=None)
@@ -62,18 +70,17 @@ def play(
     seed: tuple[int, ...],
     video_path: Path | None = None,
     interrupted: Callable[[], bool] = lambda: False,
+    notes: Notes = _NO_NOTES,
 ) -> list[Episode]:
     """Play `count` games on fresh environments like `envs`. Returns none if interrupted."""
-    # With light environments a step's cost is mostly that of the calls.
-    is_long = envs.are_light and count >= 4 * MAX_LIGHT_ENVS
-    num_envs = MAX_LIGHT_ENVS if is_long else min(count, MAX_ENVS)
+    num_envs = envs_at_once(envs, count, machine.free_memory()[0])
     # A share for each environment: taking the first games to end would favour short ones.
     owed = np.bincount(np.arange(count) % num_envs)
     keys = step_keys(seed)
-    time_limit = envs.time_limit or FALLBACK_TIME_LIMIT
+    playing = Playing(notes.statistics, _step_limit(envs, notes))
     episodes: list[Episode] = []
     with ExitStack() as stack:
-        fresh = envs.remake(num_envs, seed, max_episode_steps=time_limit, render=bool(video_path))
+        fresh = envs.remake(num_envs, seed, playing=playing, render=bool(video_path))
         stack.enter_context(fresh)
         film = stack.enter_context(video.filming(video_path, fresh.render)) if video_path else None
         act = policy.playing(fresh) if isinstance(policy, policies.PolicyWithMemory) else policy
@@ -91,14 +98,38 @@ def play(
     return episodes
 
 
+def envs_at_once(envs: Envs, episodes: int, free_bytes: float) -> int:
+    if envs.are_light and episodes >= 4 * MAX_LIGHT_ENVS:  # a step's cost is that of the calls
+        return MAX_LIGHT_ENVS
+    fitting = int(_SHARE_OF_FREE_RAM * free_bytes / max(envs.bytes_each, 1))
+    return min(episodes, MAX_ENVS, max(fitting, 1))
+
+
+def cut_short(envs: Envs, notes: Notes, episodes: list[Episode]) -> int:
+    """How many had not ended by themselves."""
+    return sum(episode.length >= (_step_limit(envs, notes) or math.inf) for episode in episodes)
+
+
+def describe_cut(cut: int, episodes: list[Episode]) -> str:
+    limit = max(episode.length for episode in episodes)
+    return (
+        f"{cut} of {len(episodes)} episodes were cut at {limit:,} steps, as the environment has no "
+        "time limit. --max-episode-steps sets one."
+    )
+
+
 def evaluate_saved(args: RunArgs, envs: Envs, policy: Policy, untrained_model: Any) -> None:
     """Play the model that `--evaluate` names, and print the result as a line of JSON."""
     if args.evaluate is None or args.eval_episodes == 0:
         raise UsageError("--evaluate needs a run's folder, and --eval-episodes of 1 or more")
     run_dir, model_path = folder.locate_model(args.evaluate)
     model = jax.device_put(trees.load(model_path, untrained_model))
+    notes = models.notes_of(model_path)
     if (answers := _asked.get()) is not None:
-        answers.append(Trained(envs, policy, model))
+        if notes.statistics:
+            envs = envs.remake(1, args.seed, playing=Playing(notes.statistics), processes=0)
+            envs.close()
+        answers.append(Trained(envs, policy, model, notes.statistics))
         return
     video_path = None
     if args.capture_video:
@@ -109,13 +140,17 @@ def evaluate_saved(args: RunArgs, envs: Envs, policy: Policy, untrained_model: A
                 f"--capture-video: cannot write in {video_path.parent}. Evaluate a copy of the run."
             )
     print(envs.protocol, flush=True)
-    episodes = play(envs, policy, model, args.eval_episodes, (args.seed, AFTERWARDS), video_path)
+    seed = (args.seed, AFTERWARDS)
+    episodes = play(envs, policy, model, args.eval_episodes, seed, video_path, notes=notes)
     returns = [episode.score for episode in episodes]
     lengths = [episode.length for episode in episodes]
     mean, std = np.mean(returns), np.std(returns)
     result = {"mean": mean, "std": std, "returns": returns, "lengths": lengths}
     if (success := success_rate(episodes)) is not None:
         result["success"] = success
+    if cut := cut_short(envs, notes, episodes):
+        result["cut"] = cut
+        print(describe_cut(cut, episodes))
     print(json.dumps(result))
 
 
@@ -134,6 +169,10 @@ def check_rendering(envs: Envs) -> None:
         raise UsageError(f"--capture-video: the environment cannot render: {error}") from error
     if len(shape) != 3 or shape[2] != 3:
         raise UsageError('--capture-video: render_mode="rgb_array" must give an RGB picture')
+
+
+def _step_limit(envs: Envs, notes: Notes) -> int | None:
+    return None if envs.time_limit else max(STEP_LIMIT, 2 * notes.longest_episode)
 
 
 @jax.jit

@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 
 from frugalrl import errors
+from frugalrl.compute.stopping import Stopper
 from frugalrl.envs import Envs, Episode, faults
 from frugalrl.flags import RunArgs
 from frugalrl.logs import timing
+from frugalrl.logs.numbers import score_text
 from frugalrl.logs.recorder import Recorder
 from frugalrl.logs.terminal import say
 from frugalrl.run import evaluation
-from frugalrl.storage import folder, trees
+from frugalrl.storage import folder, models, trees
 from frugalrl.storage.progress import Progress
 
 MIN_AUTOMATIC_EVAL_INTERVAL = 100_000
@@ -30,14 +32,15 @@ class Evaluator:
         args: RunArgs,
         progress: Progress,
         run_dir: Path,
+        code: dict[str, str],
         envs: Envs,
         recorder: Recorder,
-        is_told_to_stop: Callable[[], bool],
+        stopper: Stopper,
         broken_in: Callable[[Any], str | None],
     ) -> None:
         self._args, self._progress, self._run_dir = args, progress, run_dir
-        self._envs, self._recorder = envs, recorder
-        self._is_told_to_stop, self._broken_in = is_told_to_stop, broken_in
+        self._code, self._envs, self._recorder = code, envs, recorder
+        self._stopper, self._broken_in = stopper, broken_in
         self.model: Any = None  # the newest
         self.was_cut_short = False
 
@@ -78,10 +81,13 @@ class Evaluator:
         score = float(np.mean([episode.score for episode in episodes]))
         lengths = [episode.length for episode in episodes]
         row = {"eval/episodic_return": score, "eval/episodic_length": float(np.mean(lengths))}
-        line = f"Evaluation at step {progress.step:,}: {score:.1f}"
+        line = f"Evaluation at step {progress.step:,}: {score_text(score)}"
         if (success := evaluation.success_rate(episodes)) is not None:
             row["eval/success"] = success
             line += f", with {success:.0%} success"
+        if cut := evaluation.cut_short(self._envs, self._notes(), episodes):
+            row["eval/cut_episodes"] = cut
+            line += f". {evaluation.describe_cut(cut, episodes)}"
         self._recorder.write(row)
         say(line)
         # Every environment is stepped until the longest game ends.
@@ -97,8 +103,9 @@ class Evaluator:
         seed = (args.seed, evaluation.DURING_TRAINING, step)
         with timing.timed("evaluation"), timing.on_clock(None):
             try:
+                notes, is_told = self._notes(), self._stopper.is_told
                 episodes = evaluation.play(
-                    self._envs, policy, self.model, count, seed, film, self._is_told_to_stop
+                    self._envs, policy, self.model, count, seed, film, is_told, notes
                 )
             except Exception as error:
                 if faults.is_marked(error):
@@ -109,11 +116,15 @@ class Evaluator:
         self.was_cut_short = not episodes
         if episodes:
             self._progress.evaluated_at = step
+            self._stopper.has_progressed = True
         return episodes
+
+    def _notes(self) -> models.Notes:
+        return models.Notes(self._envs.statistics(), self._code, self._progress.longest_episode)
 
     @timing.timed("saving")
     def _save_model(self, name: str) -> None:
         if broken := self._broken_in(self.model):
             step = self._progress.step
             raise errors.not_finite(f"the model's {broken} is not finite at step {step:,}")
-        trees.save(self._run_dir / name, self.model)
+        models.write(self._run_dir / name, dict(trees.named_arrays(self.model)), self._notes())

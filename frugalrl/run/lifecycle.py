@@ -1,20 +1,19 @@
 """A run from its folder to its summary: how it opens, resumes, saves and closes."""
 
-import errno
 import signal
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import asdict, replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import jax
 
-from frugalrl import errors
+from frugalrl import credentials, errors
 from frugalrl.compute.stopping import Stopper
 from frugalrl.envs import Envs, Episode, faults
 from frugalrl.errors import UsageError
-from frugalrl.flags import RunArgs, flag, spelled, value_of
+from frugalrl.flags import RunArgs, flag, spelled, stored_settings, value_of
 from frugalrl.logs import timing, tracking
 from frugalrl.logs.output import forgiving_output
 from frugalrl.logs.recorder import Recorder
@@ -22,13 +21,11 @@ from frugalrl.logs.speed import Speedometer
 from frugalrl.logs.terminal import say
 from frugalrl.run import evaluation
 from frugalrl.run.evaluator import Evaluator
-from frugalrl.run.in_flight import InFlight
+from frugalrl.run.in_flight import ActionRecord, Objects
 from frugalrl.storage import code, files, folder, inheriting, trees
 from frugalrl.storage.folder import RunFolder
 from frugalrl.storage.progress import Progress
 from frugalrl.storage.saving import Saver
-
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class NothingToDo(BaseException):
@@ -51,7 +48,9 @@ class Lifecycle:
         self.saver: Saver | None = None  # None for a script without checkpoints
         self.state: Any = None  # the newest that the script has handed over
         self.metric_sources: list[Callable[[], Mapping[str, float]]] = []  # asked for each row
-        self.in_flight: InFlight | None = None  # None if a resume starts new episodes
+        self._record: ActionRecord | None = None  # with neither, a resume starts new episodes
+        self._objects: Objects | None = None
+        self._of_resuming: str | None = None  # what the user should know before training
         self.is_open = self.was_finished = self.episodes_go_on = False
         self._closing = ExitStack()
         self._saved: tuple[Any, ...] | None = None  # the position of the newest checkpoint
@@ -70,7 +69,10 @@ class Lifecycle:
         with self._closing:
             if self.is_open:
                 self._close(None if errors.is_good_exit(error) else error)
-        if self.stopper.signal is not None and error is None:
+        if self.stopper.signal is not None and (error is None or faults.is_marked(error)):
+            if error is not None:  # it hung, or the signal ended its simulator too
+                notes = getattr(error, "__notes__", [])
+                errors.warn(". ".join([str(errors.explanation(error)), *notes]))
             raise SystemExit(128 + self.stopper.signal)
         return isinstance(error, NothingToDo)
 
@@ -83,6 +85,25 @@ class Lifecycle:
             self.folder = RunFolder(self.args, resumable)
             self._closing.callback(self.folder.release)
         return self.folder
+
+    def keep_environments(self, saver: Saver, are_stepped_here: bool) -> None:
+        """Have the checkpoints hold them."""
+        args, all_envs = cast(Any, self.args), cast(Any, self.all_envs)
+        is_users = all_envs[0].is_users
+        if are_stepped_here and (args.rebuild_envs or not is_users):
+            self._record = ActionRecord(all_envs, args.rebuild_seconds)
+            saver.add_store(ActionRecord.NAME, self._record)
+        if is_users:
+            self._objects = Objects(all_envs, is_wanted=are_stepped_here and not self._record)
+            saver.add_store(Objects.NAME, self._objects)
+            why = self._objects.obstacle if are_stepped_here else "Ray's actors hold it"
+            if why:
+                self._of_resuming = credentials.hidden(
+                    f"The environment cannot be saved ({why}), so a resume will make it anew and "
+                    "start new episodes."
+                )
+        if args.dry_run and self._of_resuming:
+            say(self._of_resuming)
 
     def resume(self, saver: Saver, load: Callable[[], None] = lambda: None) -> bool:
         """Go to the newest whole checkpoint, if there is one. Returns whether there is."""
@@ -121,13 +142,16 @@ class Lifecycle:
     def first_state(self, state: Any) -> Any:
         """Of a run with no checkpoint: with what --init-from brings."""
         if source := value_of(self.args, "init_from"):
-            state, report = inheriting.inherit(source, state)
+            state, report, statistics = inheriting.inherit(source, state)
+            for envs in self.all_envs:
+                envs.set_statistics(statistics)
             say(report)
         return state
 
     def show_settings(self) -> None:
         run_folder = self.find_folder()
-        say("\n".join(f"{flag(name)} {spelled(value)}" for name, value in vars(self.args).items()))
+        settings = stored_settings(self.args)
+        say("\n".join(f"{flag(name)} {spelled(value)}" for name, value in settings.items()))
         say(f"\nRun folder: {run_folder.path}{' (holds this run)' if run_folder.earlier else ''}")
         say(f"Device: {_device()}\nEnvironment: {self._protocol()}")
 
@@ -149,6 +173,8 @@ class Lifecycle:
 
         say(f"Run folder: {run_folder.path}\nDevice: {_device()}")
         say(f"Environment: {self._protocol()}")
+        if self._of_resuming:
+            say(self._of_resuming)
         if progress.step:
             say(f"Resuming from step {progress.step:,}.")
         elif run_folder.earlier and not self._saved:
@@ -163,12 +189,14 @@ class Lifecycle:
             args,
             progress,
             run_dir=run_folder.path,
+            code=code.of_run(run_folder.path, described).fingerprints(),
             envs=self.all_envs[0],
             recorder=self.recorder,
-            is_told_to_stop=self.stopper.is_told,
+            stopper=self.stopper,
             broken_in=self.saver.broken_in if self.saver else lambda tree: None,
         )
         self.is_open = True
+        self.stopper.start_training()
         if progress.step:
             self.recorder.write({"charts/restarts": progress.restarts})
 
@@ -179,6 +207,7 @@ class Lifecycle:
 
     def end_round(self, results: Any, waits: bool) -> None:
         """`results` are arrays that the round's updates compute. See `Recorder.end_round`."""
+        self.stopper.has_progressed = True
         self._speedometer.end_round(results)
         self.recorder.end_round(waits, self._more_metrics)
 
@@ -197,9 +226,14 @@ class Lifecycle:
         return self.progress.step + steps < until and not (is_due or self.stopper.is_told())
 
     def _resume_environments(self, saver: Saver) -> None:
-        if self.in_flight and saver.has_saved(InFlight.NAME):
-            saver.load_store(InFlight.NAME)
-            self.episodes_go_on = self.in_flight.rebuild(self.stopper)
+        is_wanted = getattr(self.args, "rebuild_seconds", 0) > 0
+        if is_wanted and self._record and saver.has_saved(ActionRecord.NAME):
+            saver.load_store(ActionRecord.NAME)
+            self.episodes_go_on = self._record.rebuild(self.stopper)
+        if self._objects and saver.has_saved(Objects.NAME) and not self.episodes_go_on:
+            saver.load_store(Objects.NAME)
+            run_dir, trusted = self.find_folder().path, self.args.trust_code
+            self.episodes_go_on = self._objects.restore(run_dir, is_wanted, trusted)
         if not self.episodes_go_on:
             snapshots = self.progress.envs if self.all_envs[1:] else [self.progress.envs]
             for envs, snapshot in zip(self.all_envs, snapshots, strict=True):
@@ -230,6 +264,7 @@ class Lifecycle:
                 seconds=seconds,
                 learning_steps=learning_steps,
             )
+            self.find_folder().forget_outputs()
             self.saver.save(self.state, progress.step, asdict(progress))
         self._saved = self._position()
 
@@ -248,7 +283,8 @@ class Lifecycle:
         finally:
             if error is not None:
                 self._report(error)
-            self._close_tracker(has_failed=error is not None)
+            was_stopped = error is not None and faults.is_marked(error) and self.stopper.signal
+            self._close_tracker(has_failed=error is not None and not was_stopped)
 
     def _close_tracker(self, has_failed: bool) -> None:
         tracker, number = self.recorder.tracker, self.stopper.signal
@@ -278,7 +314,7 @@ class Lifecycle:
     def _report(self, error: BaseException) -> None:
         """No digest: in mid-round the state may be broken, or donated."""
         path = self.find_folder().path
-        if isinstance(error, OSError) and error.errno in _NO_ROOM:
+        if isinstance(error, OSError) and error.errno in errors.NO_ROOM:
             errors.explain(error, f"no room to write in {path} ({error.strerror})")
         if isinstance(error, RuntimeError | ValueError) and "deleted" in str(error):
             error.add_note(
@@ -290,7 +326,8 @@ class Lifecycle:
             error.add_note(f"The checkpoint of step {step:,} is whole; the run resumes from it.")
         with suppress(OSError):
             self._write_summary(finished=False, digest=None)
-            files.write(path / folder.ERROR, "".join(traceback.format_exception(error)).encode())
+            trace = credentials.hidden("".join(traceback.format_exception(error)))
+            files.write(path / folder.ERROR, trace.encode())
 
     def _write_summary(self, finished: bool, digest: str | None) -> None:
         summary = {

@@ -1,11 +1,14 @@
 """The plan of a run's memory and disk, made from shapes alone before anything is allocated."""
 
 import dataclasses
+import itertools
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, Self
+from contextlib import closing
+from functools import partial
+from typing import Any, NamedTuple, Self, cast
 
 import jax
 import numpy as np
@@ -16,13 +19,13 @@ from frugalrl.envs import Envs, Spec
 from frugalrl.errors import UsageError, warn
 from frugalrl.flags import OffPolicyArgs, RunArgs
 from frugalrl.logs.terminal import say
-from frugalrl.run import shrinking
+from frugalrl.run import evaluation, shrinking
 from frugalrl.run.algorithm import Algorithm, build_envs, jitted_init
 from frugalrl.run.lifecycle import Lifecycle
 from frugalrl.storage import folder, replay_device
 from frugalrl.storage.checkpoints import Checkpoints
 
-_LIBRARY_BYTES = 250e6  # compilers, evaluation environments and logs, beyond what is loaded already
+_LIBRARY_BYTES = 250e6  # compilers, envpool's environments and logs, beyond what is loaded already
 _TRIAL_STEPS, _TRIAL_SECONDS, _TRIAL_BYTES = 480, 2, 50e6
 _SHARE_OF_DEVICE = 0.8  # that a run may fill by choice; kernels and evaluations need the rest
 
@@ -97,8 +100,9 @@ def plan_memory(life: Lifecycle, workload: Workload) -> replay_device.Sizes | No
     args, envs, run_folder = life.args, life.all_envs[0], life.find_folder()
     if run_folder.is_finished() and not args.dry_run:
         return None
-    room = Room(run_folder.path)
-    planner = Planner(room)
+    count = sum(each.num_envs for each in life.all_envs)
+    room = Room(run_folder.path, ram_in_use=count * envs.bytes_each)
+    planner = Planner(room, envs, count)
     items = memory.newest_plan[:] = planner.plan(workload, envs, is_to_run=not args.dry_run)
     if args.dry_run:
         life.show_settings()
@@ -119,14 +123,14 @@ def plan_memory(life: Lifecycle, workload: Workload) -> replay_device.Sizes | No
 
 
 class Planner:
-    def __init__(self, room: Room) -> None:
-        self._room = room
+    def __init__(self, room: Room, envs: Envs, count: int) -> None:
+        self._room, self._envs, self._count = room, envs, count
         self._device = "device" if "device" in room.limits else "RAM"
         self.kept_frames: replay_device.Sizes | None = None  # in the last plan
         self._trials: dict[str, Any] = {}  # by the shapes of the observations
 
     def plan(self, workload: Workload, envs: Envs, is_to_run: bool = False) -> list[Item]:
-        items = [Item("RAM", "libraries", _LIBRARY_BYTES)]
+        items = [Item("RAM", "libraries", _LIBRARY_BYTES), *self._of_training(workload.args)]
         if workload.capacity:
             count = min(workload.capacity, workload.args.total_timesteps)
             ram, disk = self._trial(workload, envs).forecast(count)
@@ -137,7 +141,23 @@ class Planner:
             self._add_learning(items, workload.learning(), workload.args, meanwhile)
         if workload.capacity and isinstance(workload.args, OffPolicyArgs):
             self._add_frames(items, self._trial(workload, envs), count, workload.args)
+        return items + self._of_evaluation(workload.args, items)
+
+    def _of_training(self, args: Any) -> list[Item]:
+        envs, count = cast(Any, self._envs), self._count
+        items = [Item("RAM", f"environments in training ({count})", count * envs.bytes_each)]
+        is_saved = envs.is_users and not getattr(args, "rebuild_envs", True)
+        if is_saved and not isinstance(envs.saved_size, str):
+            size = (args.keep_checkpoints + 1) * count * envs.saved_size
+            items.append(Item("disk", "the environments in the checkpoints", size))
         return items
+
+    def _of_evaluation(self, args: RunArgs, others: list[Item]) -> list[Item]:
+        episodes = 0 if args.eval_interval == 0 else args.eval_episodes
+        free = self._room.free("RAM") - total(others, "RAM")
+        count = evaluation.envs_at_once(self._envs, episodes, free)
+        name = f"environments in an evaluation ({count})"
+        return [Item("RAM", name, count * self._envs.bytes_each)]
 
     def _add_frames(self, items: list[Item], trial: Any, count: int, args: OffPolicyArgs) -> None:
         is_optional = args.frames_on == "auto"
@@ -185,25 +205,46 @@ class Planner:
             items.append(Item(device, "the workers' copies", learning.workers * each, cause))
 
     def _trial(self, workload: Workload, envs: Envs) -> Any:
-        """A replay with a little random play, on an environment apart from training's."""
+        """A small replay, filled without a step of training's environments or of the user's."""
         specs = jax.tree.leaves(envs.describe().obs)
         if (shapes := str(specs)) not in self._trials:
             replay = self._trials[shapes] = workload.small_replay(_TRIAL_STEPS)
             has_pictures = any(len(spec.shape) > 1 for spec in specs)
-            try:
-                _play_at_random(envs, replay, _TRIAL_STEPS if has_pictures else _TRIAL_STEPS // 10)
-            except Exception as error:  # a real game, say, may allow only one instance
-                warn(f"the replay's size is a guess, as a second environment failed: {error!r}")
+            steps = _made_up_steps(envs) if envs.is_users else _random_steps(envs)
+            with closing(steps):
+                _fill(replay, steps, _TRIAL_STEPS if has_pictures else _TRIAL_STEPS // 10)
         return self._trials[shapes]
 
 
-def _play_at_random(like: Envs, replay: Any, steps: int) -> None:
+def _fill(replay: Any, steps: Iterator[tuple[Any, ...]], count: int) -> None:
     specs = getattr(replay, "column_specs", {})  # a user's copy of replay.py may be older
     columns = {name: np.zeros((1, *spec.shape), spec.dtype) for name, spec in specs.items()}
+    replay.add(*next(steps), **columns)
+    deadline = time.monotonic() + _TRIAL_SECONDS
+    while len(replay) < count and replay.nbytes < _TRIAL_BYTES and time.monotonic() < deadline:
+        replay.add(*next(steps), **columns)
+
+
+def _random_steps(like: Envs) -> Generator[tuple[Any, ...], None, None]:
     with like.remake(1, 0) as envs:
-        rng, deadline = np.random.default_rng(0), time.monotonic() + _TRIAL_SECONDS
-        while len(replay) < steps and replay.nbytes < _TRIAL_BYTES and time.monotonic() < deadline:
-            replay.add(*envs.step(envs.random_actions(rng))[:6], **columns)
+        rng = np.random.default_rng(0)
+        while True:
+            yield envs.step(envs.random_actions(rng))[:6]
+
+
+def _made_up_steps(envs: Envs) -> Generator[tuple[Any, ...], None, None]:
+    """Frames that each compress as the first does, and have nothing in common."""
+    spec, no = envs.describe(), np.zeros(1, bool)
+
+    def after(leaf: Any, first: np.ndarray, last: np.ndarray, number: int) -> np.ndarray:
+        other = (np.ascontiguousarray(first).view(np.uint8) ^ np.uint8(number)).view(first.dtype)
+        return np.concatenate([last[:, 1:], other[:, -1:]], axis=1) if leaf.stacked else other
+
+    obs = first = jax.tree.map(lambda leaf, x: x.astype(leaf.dtype), spec.obs, spec.first_obs)
+    for number in itertools.cycle(range(1, 256)):
+        next_obs = jax.tree.map(partial(after, number=number), spec.obs, first, obs)
+        yield obs, spec.action.zeros(1), np.zeros(1), next_obs, no, no
+        obs = next_obs
 
 
 def _warn_of_older_saves(workload: Workload, items: list[Item], room: Room) -> None:

@@ -1,5 +1,6 @@
 """The run as a script's `train` sees it."""
 
+import dataclasses
 import sys
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
@@ -19,7 +20,6 @@ from frugalrl.run import planning
 from frugalrl.run.actors import Collect, InitActor, LocalActors, Player, PlayerRecipe, RayActors
 from frugalrl.run.algorithm import Algorithm, build_envs, jitted_init, policy_of
 from frugalrl.run.following import StateVariable
-from frugalrl.run.in_flight import InFlight
 from frugalrl.run.lifecycle import Lifecycle, NothingToDo
 from frugalrl.run.threads import Threads, WorkerThreads
 from frugalrl.storage import replay_device
@@ -76,9 +76,7 @@ class TrainingRun:
         workload = planning.ScriptWorkload(algorithm, life.args, self.spec)
         self._kept_frames = planning.plan_memory(life, workload)
         self._saver = Saver(life.find_folder().path, life.args)
-        if self._args.rebuild_envs and not self._wants_ray():
-            life.in_flight = InFlight(life.all_envs, self._args.rebuild_seconds)
-            self._saver.add_store(InFlight.NAME, life.in_flight)
+        life.keep_environments(self._saver, are_stepped_here=not self._wants_ray())
         has_checkpoint = not self._args.dry_run and life.resume(self._saver)
         self._is_new = not has_checkpoint
         if self._args.dry_run and self._args.init_from and not life.find_folder().earlier:
@@ -180,7 +178,7 @@ class TrainingRun:
         self.store("actor", player.actor)
         if not self._wants_ray():
             return LocalActors(player, lambda: self.step, self._add_steps)
-        recipe = PlayerRecipe(self._algorithm.make_envs, init_actor, collect, spread or {})
+        recipe = PlayerRecipe(self._algorithm.make_envs, init_actor, collect, spread or {}, {})
         start_fleet = partial(self._start_fleet, recipe)
         return RayActors(start_fleet, self._life.stopper.is_told, self._add_steps)
 
@@ -268,7 +266,10 @@ class TrainingRun:
 
         self._open_to_collect()
         pack = self._new_replay().packer()
+        envs = self._life.all_envs[0]  # whose wrappers stand in for those of the actors
+        recipe = dataclasses.replace(recipe, statistics=envs.statistics())
         started = fleet.Fleet(self._args, self._progress, self._args.num_envs, recipe, pack, model)
+        started.on_statistics = envs.set_statistics
         self._life.metric_sources.append(started.take_metrics)
         return started
 

@@ -1,11 +1,14 @@
 """The user's code behind a run: the script and its modules, and the run's copies of them."""
 
+import os
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from frugalrl.errors import UsageError
 from frugalrl.flags import RunArgs, learning_settings
-from frugalrl.storage import config, files, imports
+from frugalrl.storage import config, files, imports, inputs
 from frugalrl.storage.fingerprints import fingerprint
 
 FOLDER = "imported_code"
@@ -14,6 +17,7 @@ FOLDER = "imported_code"
 class Code(NamedTuple):
     script: Path
     modules: imports.Modules
+    folder: Path | None = None  # of a run's copies of the modules
 
     def fingerprints(self) -> dict[str, str]:
         """The script's own has no name, as a script may be renamed."""
@@ -26,22 +30,57 @@ class Code(NamedTuple):
 
 
 def of_command(args: RunArgs) -> Code:
-    values = learning_settings(args).values()
-    words = [word for value in values for word in (value if type(value) is tuple else [value])]
+    words = [word for _, word in named_in(learning_settings(args))]
     script = config.script_of(args)
-    return Code(script, imports.users_modules(script, [w for w in words if isinstance(w, str)]))
+    return Code(script, imports.users_modules(script, words))
+
+
+def named_in(settings: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Each flag and word that names a module."""
+    named = []
+    for name, value in sorted(settings.items()):
+        for word in value if isinstance(value, tuple | list) else [value]:
+            if name in ("env_id", "env_wrappers"):
+                is_code = ":" in str(word).removeprefix("ale_py:")
+            else:
+                is_code = isinstance(word, str) and bool(imports.named_by([word]))
+            named += [(name, word)] * is_code
+    return named
 
 
 def of_run(run_dir: Path, described: config.Config) -> Code:
     modules = {place: run_dir / FOLDER / place for place in described.get("modules", [])}
-    return Code(run_dir / described["script"], modules)
+    return Code(run_dir / described["script"], modules, run_dir / FOLDER if modules else None)
+
+
+def fingerprints_of_model(
+    run_dir: Path, described: config.Config, noted: dict[str, str] | None
+) -> dict[str, str]:
+    """`noted` are those in its file, which earlier releases did not write."""
+    return noted or described.get("first_code") or of_run(run_dir, described).fingerprints()
+
+
+def of_model(run_dir: Path, described: config.Config, noted: dict[str, str] | None) -> Code:
+    """The version in the run's folder that trained it."""
+    wanted = fingerprints_of_model(run_dir, described, noted)
+    scripts = [run_dir / described["script"], *sorted(run_dir.glob("*.py"))]
+    script = next((path for path in scripts if fingerprint(path) == wanted[""] != ""), None)
+    for folder in [run_dir / FOLDER, *sorted(run_dir.glob(f"{FOLDER}_earlier_*"))]:
+        modules = {place: folder / place for place in wanted if place}
+        if script and Code(script, modules).fingerprints() == wanted:
+            return Code(script, modules, folder if modules else None)
+    raise UsageError(
+        f"{run_dir} no longer holds the code that trained this model. To play it with other "
+        "code, use --evaluate with a script of another name, or `load` with script="
+    )
 
 
 def changes(run_dir: Path, described: config.Config, now: Code) -> list[str]:
-    """The files that do something else than the run's copies."""
+    """The files that do something else than the run's copies, and the data that has changed."""
     theirs, ours = of_run(run_dir, described).fingerprints(), now.fingerprints()
     names = sorted({*theirs, *ours}) if "modules" in described else [""]  # the first release's
-    return [name or now.script.name for name in names if theirs.get(name) != ours.get(name)]
+    edited = [name or now.script.name for name in names if theirs.get(name) != ours.get(name)]
+    return edited + inputs.changed(described.get("inputs", {}))
 
 
 def keep(run_dir: Path, now: Code) -> None:
@@ -53,36 +92,38 @@ def keep(run_dir: Path, now: Code) -> None:
         files.copy(now.script, copy)
 
     kept = run_dir / FOLDER
-    there = {path.relative_to(kept).as_posix(): path.read_bytes() for path in kept.rglob("*.py")}
-    sources = {place: file.read_bytes() for place, file in now.modules.items()}
-    if there == sources:
+    there = {p.relative_to(kept).as_posix(): p.read_bytes() for p in importable_in(kept)}
+    if there == {place: file.read_bytes() for place, file in now.modules.items()}:
+        for place, file in now.modules.items():
+            if files.is_private(file):  # perhaps only since the copy was made
+                (kept / place).chmod(0o600)
         return
     partial = run_dir / f"{files.PARTIAL}{FOLDER}"
     shutil.rmtree(partial, ignore_errors=True)
-    for place, source in sources.items():
+    for place, file in now.modules.items():
         (partial / place).parent.mkdir(parents=True, exist_ok=True)
-        files.write(partial / place, source)
+        files.copy(file, partial / place)
     if kept.exists():
         files.set_aside(kept, "earlier")
-    if sources:
+    if now.modules:
         partial.rename(kept)
 
 
-def search_path(run_dir: Path, described: config.Config) -> list[str]:
-    """Where the run's script should find its modules.
+def importable_in(folder: Path) -> list[Path]:
+    """All its files, but for Python's own caches."""
+    walk = os.walk(folder, followlinks=True)
+    paths = [Path(parent, name) for parent, _, names in walk for name in names]
+    return [path for path in paths if "__pycache__" not in path.relative_to(folder).parts]
 
-    The originals come first while they are as they were, because data files may lie beside them.
-    """
-    folders = [described.get("script_folder"), *described.get("module_folders", [])]
-    originals = [folder for folder in folders if folder]
+
+def is_as_in(folders: list[str], kept: Code) -> bool:
+    """Whether an import from these folders would give a run's modules as they were."""
 
     def is_intact(place: str, copy: Path) -> bool:
-        found = (fingerprint(Path(folder, place)) for folder in originals)
+        found = (fingerprint(Path(folder, place)) for folder in folders)
         return next(filter(None, found), "") == fingerprint(copy)
 
-    if all(is_intact(*module) for module in of_run(run_dir, described).modules.items()):
-        return originals
-    return [str(run_dir.resolve() / FOLDER), *originals]
+    return all(is_intact(*module) for module in kept.modules.items())
 
 
 def have_changed(names: list[str]) -> str:

@@ -14,9 +14,9 @@ from typing import Any
 from frugalrl import flags
 from frugalrl.errors import UsageError, warn
 from frugalrl.flags import RunArgs, flag, spelled
-from frugalrl.storage import files
+from frugalrl.storage import upgrading
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # upgrading.py reads format 1
 NAME = "config.json"
 _LIBRARIES = ["frugalrl", "jax", "flax", "optax", "numpy", "envpool", "gymnasium", "ale-py", "lz4"]
 
@@ -31,20 +31,20 @@ def experiment_name(args: RunArgs) -> str:
     return args.exp_name or script_of(args).stem
 
 
-def write(
-    run_dir: Path, args: RunArgs, code: Config, protocol: str, device: str, earlier: Config | None
+def describe(
+    args: RunArgs, code: Config, protocol: str, device: str, earlier: Config | None
 ) -> Config:
     script = script_of(args)
     versions = {"python": platform.python_version()}
     for library in _LIBRARIES:
         with suppress(importlib.metadata.PackageNotFoundError):  # a clone that is not installed
             versions[library] = importlib.metadata.version(library)
-    config = {
+    return {
         "format_version": FORMAT_VERSION,
         "script": script.name,
         **origin(script),
         **code,
-        "settings": vars(args),
+        "settings": flags.stored_settings(args),
         "learning_flags": list(flags.learning_settings(args)),
         "later_flags": sorted(_later_flags(earlier, args)) if earlier else [],
         "protocol": protocol,
@@ -53,8 +53,6 @@ def write(
         "earlier_versions": _earlier_versions(earlier, versions) if earlier else [],
         "wandb_id": (earlier or {}).get("wandb_id"),
     }
-    files.write_json(run_dir / NAME, config)
-    return config
 
 
 def origin(script: Path) -> Config:
@@ -67,6 +65,7 @@ def read(run_dir: Path, named_by: str) -> Config:
         config = json.loads((run_dir / NAME).read_bytes())
         if config["format_version"] > FORMAT_VERSION:
             raise UsageError(f"{named_by} {run_dir}: that run was made by a newer FrugalRL")
+        upgrading.upgrade_config(config)
         learning_settings(config)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UsageError(
@@ -87,13 +86,16 @@ def learning_settings(config: Config) -> dict[str, Any]:
 def foreign_flags(config: Config, args_type: type[RunArgs]) -> list[str]:
     """Those that changed what the run learned, and that this script lacks."""
     own = {field.name for field in dataclasses.fields(args_type)}
+    own.add("env_backend")  # an upgrade may have added it
     return sorted(flag(name) for name in config["learning_flags"] if name not in own)
 
 
 def other_values(config: Config, args: RunArgs) -> dict[str, Any]:
     """The run's value of each learning flag in which these differ from it."""
-    theirs = as_stored(flags.former_values(type(args)) | learning_settings(config))
-    ours = as_stored(flags.learning_settings(args))
+    ours = as_stored(flags.stored_settings(args, only_learning=True))
+    former = flags.former_values(type(args))
+    former["rebuild_envs"] = ours.get("rebuild_envs")  # a run that never counted it may choose
+    theirs = as_stored(former | learning_settings(config))
     return {name: theirs.get(name) for name, value in ours.items() if value != theirs.get(name)}
 
 
@@ -125,8 +127,9 @@ def differences(config: Config, args: RunArgs) -> list[str]:
     """What keeps these flags from continuing that run. More steps do not."""
     if foreign := foreign_flags(config, type(args)):
         return [f"{config['script']} made it, with {foreign[0]}, which this script lacks"]
+    ours = flags.stored_settings(args)
     return [
-        f"{flag(name)} is {spelled(theirs)} there, not {spelled(getattr(args, name))}"
+        f"{flag(name)} is {spelled(theirs)} there, not {spelled(ours[name])}"
         for name, theirs in other_values(config, args).items()
         if not (name == "total_timesteps" and theirs < args.total_timesteps)
     ]

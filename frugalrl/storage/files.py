@@ -62,8 +62,15 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 def copy(source: Path, target: Path) -> None:
+    """The copy is no more open to others than its source."""
     with replacing(target) as partial:
+        partial.unlink(missing_ok=True)
+        partial.touch(mode=source.stat().st_mode & 0o777 | 0o600)
         shutil.copyfile(source, partial)
+
+
+def is_private(path: Path) -> bool:
+    return not path.stat().st_mode & 0o044
 
 
 def set_aside(path: Path, word: str) -> None:

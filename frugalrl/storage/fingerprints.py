@@ -10,6 +10,11 @@ from typing import Any
 
 def fingerprint(file: Path) -> str:
     """It is empty for a file that is not there."""
+    return long_fingerprint(file)[:16]
+
+
+def long_fingerprint(file: Path) -> str:
+    """Too long for anyone to forge."""
     return _of_source(file.read_bytes()) if file.is_file() else ""
 
 
@@ -25,7 +30,7 @@ def syntax_tree(source: bytes) -> ast.AST | None:
 @functools.lru_cache(maxsize=1024)
 def _of_source(source: bytes) -> str:
     tree = syntax_tree(source)
-    return hashlib.sha256(_spelled(tree).encode() if tree else source).hexdigest()[:16]
+    return hashlib.sha256(_spelled(tree).encode() if tree else source).hexdigest()[:32]
 
 
 def _spelled(tree: ast.AST) -> str:

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from frugalrl.errors import UsageError, warn
-from frugalrl.flags import RunArgs, learning_settings
-from frugalrl.storage import code, config, files
+from frugalrl.flags import RunArgs, stored_settings
+from frugalrl.storage import code, config, files, inputs, trust
 
 BEST_MODEL = "best_model.npz"
 FINAL_MODEL = "final_model.npz"
@@ -34,6 +34,7 @@ class RunFolder:
     def __init__(self, args: RunArgs, resumable: bool) -> None:
         self._args, self._resumable = args, resumable
         self._lock: IO[bytes] | None = None
+        self._inputs: inputs.Inputs = {}
         self._found: set[Path] | None = None  # what it held, if it was there before `create`
         self.path = Path(args.run_dir).expanduser() if args.run_dir else default_path(args)
         if not resumable and not args.run_dir:  # such a script starts a new run each time
@@ -62,14 +63,25 @@ class RunFolder:
                 self._found = set(self.path.iterdir()) if self.path.exists() else None
                 self.path.mkdir(parents=True, exist_ok=True)
                 self._claim()
-            own = self.own_code.described()
-            described = config.write(self.path, self._args, own, protocol, device, self.earlier)
+                if (self.path / ERROR).exists():  # a run removes its own
+                    files.set_aside(self.path / ERROR, "earlier")
+            described = self._described(protocol, device)
+            files.write_json(self.path / config.NAME, described)  # first, as it marks a run
             if self._resumable:
                 (self.path / CHECKPOINTS).mkdir(exist_ok=True)
             code.keep(self.path, self.own_code)
+            described["signatures"] = trust.signatures(self.path, described)
+            files.write_json(self.path / config.NAME, described)
         except OSError as error:
             raise UsageError(f"--run-dir: cannot make the run's folder: {error}") from error
         return described
+
+    def forget_outputs(self) -> None:
+        """A file that changes while the run trains is one that it writes, and no input."""
+        if written := inputs.changed(self._inputs):
+            self._inputs = {path: x for path, x in self._inputs.items() if path not in written}
+            described = config.read(self.path, "--run-dir")
+            files.write_json(self.path / config.NAME, described | {"inputs": self._inputs})
 
     def undo_create(self) -> None:
         """Take back a new run that could not start."""
@@ -86,6 +98,20 @@ class RunFolder:
         """Whether the run there has done all that this command asks for."""
         return is_finished(self.path, self._args.total_timesteps)
 
+    def _described(self, protocol: str, device: str) -> config.Config:
+        earlier, own = self.earlier, self.own_code.described()
+        self._inputs = inputs.of_command(self._args)
+        if earlier:
+            then = earlier.get("inputs", self._inputs)
+            self._inputs = {path: self._inputs.get(path, x) for path, x in then.items()}
+            own["signatures"] = trust.signatures_of(self.path, earlier)
+            if earlier["format_version"] == 1:  # whose models do not note their code
+                own["first_code"] = code.of_run(self.path, earlier).fingerprints()
+            elif "first_code" in earlier:
+                own["first_code"] = earlier["first_code"]
+        own["inputs"] = self._inputs
+        return config.describe(self._args, own, protocol, device, earlier)
+
     def _check(self) -> None:
         where = f"--run-dir {self.path}"
         if self._resumable and (self.path / config.NAME).exists():
@@ -97,7 +123,16 @@ class RunFolder:
                 )
             return
         script = config.script_of(self._args).name
-        ours = (config.NAME, METRICS, SUMMARY, CHECKPOINTS, BEST_MODEL, code.FOLDER, script)
+        ours = (
+            config.NAME,
+            METRICS,
+            SUMMARY,
+            CHECKPOINTS,
+            BEST_MODEL,
+            FINAL_MODEL,
+            code.FOLDER,
+            script,
+        )
         for path in sorted(self.path.iterdir()) if self.path.exists() else []:
             if path.name in ours or path.name.startswith(EVENTS):
                 raise UsageError(f"{where} already holds {path.name}. Choose another folder.")
@@ -167,18 +202,19 @@ def _in_use(run_dir: Path) -> UsageError:
 
 
 def default_path(args: RunArgs) -> Path:
-    """The name's hash covers the learning flags and the user's code."""
+    """The name's hash covers the learning flags, the user's code, and the files that flags name."""
     now = code.of_command(args)
-    identity = json.dumps(
-        [learning_settings(args), now.fingerprints()], sort_keys=True, default=str
-    )
+    parts = [stored_settings(args, only_learning=True), now.fingerprints(), inputs.of_command(args)]
+    identity = json.dumps(parts, sort_keys=True, default=str)
     digest = hashlib.sha256(identity.encode()).hexdigest()
     name = f"{config.experiment_name(args)}__{args.env_id}__{args.seed}__{digest[:8]}"
     path = _RUNS / files.safe_name(name)
-    # The library may have gained a flag since the run began, which changes the hash alone.
+    # The library may have gained a flag since the run began, or an input was an output.
     for other, theirs in () if path.exists() else runs_of_experiment(args):
         if config.is_same_command(theirs, args) and not code.changes(other, theirs, now):
-            return other
+            was_other_task = "env_backend" in config.other_values(theirs, args)
+            if not (was_other_task and is_finished(other)):
+                return other
     return path
 
 

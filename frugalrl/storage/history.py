@@ -5,6 +5,7 @@ would lose rows gets its own copy, so that --resume-from can still reach it.
 """
 
 import filecmp
+import re
 from pathlib import Path
 
 from frugalrl.errors import warn
@@ -57,4 +58,9 @@ def _rewind_best_model(run_dir: Path, saved: Path | None) -> None:
 
 
 def _logs(run_dir: Path) -> list[Path]:
-    return [*run_dir.glob(folder.METRICS), *run_dir.glob(f"{folder.EVENTS}*")]
+    """Other writers of events add their host to the name."""
+    events = run_dir.glob(f"{folder.EVENTS}*")
+    ours = [
+        log for log in events if re.fullmatch(r"\d+\.\d+", log.name.removeprefix(folder.EVENTS))
+    ]
+    return [*run_dir.glob(folder.METRICS), *ours]

@@ -14,7 +14,7 @@ from pathlib import Path
 from frugalrl.storage.fingerprints import fingerprint, syntax_tree
 
 # An unedited replay.py is a part of the library, so that an upgrade starts no run anew.
-SHIPPED_REPLAY = "ac6a4a60dd94684f"
+SHIPPED_REPLAYS = ("a43930fb1fc9fb53", "ac6a4a60dd94684f")  # today's, and the last release's
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 _MODULE_AND_NAME = re.compile(r"\s*([^\W\d][\w.]*):[\w./-]+\s*")  # as in --env-id module:Name
 
@@ -24,7 +24,7 @@ Modules = dict[str, Path]  # for each place, such as "games/maze.py", the file
 def users_modules(script: Path, words: Iterable[str]) -> Modules:
     """Also those that are imported inside functions, and those that the `words` of flags name."""
     folders = [str(script.parent), *sys.path, os.getcwd()]
-    waiting = [*_names_in(script, package=""), *_named_by(words)]
+    waiting = [*_names_in(script, package=""), *named_by(words)]
     seen: set[str] = set()
     found: Modules = {}
     while waiting:
@@ -54,10 +54,10 @@ def _names_in(file: Path, package: str) -> Iterator[str]:
             ):
                 yield name
             case ast.Constant(value=str(word)):
-                yield from _named_by([word])
+                yield from named_by([word])
 
 
-def _named_by(words: Iterable[str]) -> list[str]:
+def named_by(words: Iterable[str]) -> list[str]:
     matches = (_MODULE_AND_NAME.fullmatch(word.rpartition("=")[2].strip("'\"")) for word in words)
     return [match[1] for match in matches if match]
 
@@ -90,4 +90,4 @@ def _is_installed(file: Path) -> bool:
 
 
 def _is_shipped(place: str, file: Path) -> bool:
-    return place == "replay.py" and fingerprint(file) == SHIPPED_REPLAY
+    return place == "replay.py" and fingerprint(file) in SHIPPED_REPLAYS

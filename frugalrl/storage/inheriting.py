@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from frugalrl.errors import UsageError
-from frugalrl.storage import config, folder, trees
+from frugalrl.storage import config, folder, models, trees
 from frugalrl.storage.checkpoints import Checkpoints
-from frugalrl.storage.saving import STATE
+from frugalrl.storage.saving import OBJECTS, STATE
 
 Arrays = dict[str, np.ndarray]
 _MODEL = "model/"
@@ -23,6 +23,7 @@ _NEVER = re.compile(r"(.*/)?(\w*opt_state|bounds|running_returns)(/.*)?")
 class Inheritance(NamedTuple):
     state: Any
     report: str
+    statistics: Arrays  # of the environment's wrappers
 
 
 def inherit(source: str, state: Any) -> Inheritance:
@@ -33,6 +34,8 @@ def inherit(source: str, state: Any) -> Inheritance:
         if jnp.issubdtype(array.dtype, jnp.floating) and array.size and not _NEVER.fullmatch(name)
     }
     is_model = path.name != STATE
+    holder = path if is_model else path.with_name(f"{OBJECTS}.npz")
+    statistics = models.notes_of(holder).statistics if holder.exists() else {}
     if is_model:
         saved = {_MODEL + name: array for name, array in saved.items()}
         twins = _twins(new)
@@ -55,7 +58,7 @@ def inherit(source: str, state: Any) -> Inheritance:
     report = f"Starting from {len(taken)} of {len(new)} arrays of {path}."
     report += " It holds a model only, so critics outside the model start anew." * is_model
     report += f" These did not fit, and start anew:{lines}" if lines else ""
-    return Inheritance(trees.with_arrays(state, taken), report)
+    return Inheritance(trees.with_arrays(state, taken), report, statistics)
 
 
 def _read(source: str) -> tuple[Path, Arrays]:

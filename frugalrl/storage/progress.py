@@ -14,6 +14,7 @@ class Progress:
     recent_returns: list[float] = field(default_factory=list)
     loss_sums: dict[str, list[float]] = field(default_factory=dict)  # and counts, for the next row
     gauges: dict[str, Any] = field(default_factory=dict)  # latest values, likewise
+    longest_episode: int = 0
     best_score: float | None = None
     evaluated_at: int = 0
     evaluation_steps: int = 0  # that the last one took

@@ -3,14 +3,16 @@
 from typing import Any
 
 from frugalrl.storage import replay_spilling
-from frugalrl.storage.replay_layout import filling, in_one_array
+from frugalrl.storage.replay_layout import INFOS, filling, in_one_array
 
 _TABLE_BYTES = 4 + 3 * 8  # for each block: the one before it, and its file, start and size
+_INFO_BYTES = 200  # a guess, as no step has given one yet
 
 
 def forecast(replay: Any, transitions: int) -> tuple[int, int]:
     """Bytes of memory and of disk for this many transitions, if the replay has a folder."""
     resident = float(transitions * replay._row_bytes())
+    resident += transitions * _INFO_BYTES * (INFOS in replay._columns)
     spilled = 0.0
     for frames in replay._frames.values():
         blocks = blocks_for(replay, frames, transitions)

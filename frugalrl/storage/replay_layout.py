@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 NONE = -1  # a link that leads nowhere, as in replay.py
+INFOS = "step infos"  # the column that hindsight may need, likewise
 
 
 def of_rows(replay: Any) -> str:

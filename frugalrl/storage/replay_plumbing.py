@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Self
 
 import numpy as np
@@ -22,7 +23,7 @@ from frugalrl.storage import (
     replay_spilling,
 )
 from frugalrl.storage.replay_compressing import Compressor
-from frugalrl.storage.replay_layout import in_one_array
+from frugalrl.storage.replay_layout import INFOS, in_one_array
 
 _MAX_QUEUED = 8  # batches that are drawn ahead
 _THREADS = min(4, os.cpu_count() or 1)  # that decompress
@@ -39,6 +40,9 @@ class Plumbing:
     _columns: dict[str, np.ndarray]
     _frames: dict[tuple[str, ...], Any]
     _nested_frames: Any
+    _added: int
+    capacity: int
+    hindsight: Any
     _batch_type: Any
     _sequences_type: Any
 
@@ -84,6 +88,9 @@ class Plumbing:
                 self._check_columns(fields.keys() - _STEP_FIELDS)
                 fields.pop("episodes", None)
                 self.add(**fields)
+                if INFOS in self._columns and (infos := getattr(steps, "infos", None)):
+                    slots = np.arange(self._added - len(infos), self._added) % self.capacity
+                    self._columns[INFOS][slots] = list(map(self.hindsight.pack_info, infos))
 
     def batches(self, updates: float, *, beta: float = 1.0) -> Iterator[Any]:
         """Add `updates` to those due, and yield a batch for each `updates_per_call` of them."""
@@ -161,7 +168,8 @@ class Plumbing:
     blank_pieces = blank_sequences
 
     def _blank_columns(self, *rows: int) -> dict[str, np.ndarray]:
-        return {name: _blank(c.dtype, *rows, *c.shape[1:]) for name, c in self._columns.items()}
+        columns = {name: column for name, column in self._columns.items() if name != INFOS}
+        return {name: _blank(c.dtype, *rows, *c.shape[1:]) for name, c in columns.items()}
 
     # Files and other machines
 
@@ -183,7 +191,9 @@ class Plumbing:
 
     def packer(self) -> Callable[[Iterable[Any], int], Any]:
         """`pack(steps, count)`, which can be pickled, and makes a chunk of `count` rows."""
-        arguments = self._arguments | {"hindsight": None}  # it holds this process's environment
+        # `hindsight` itself holds this process's environment.
+        packing = SimpleNamespace(pack_info=getattr(self.hindsight, "pack_info", None))
+        arguments = self._arguments | {"hindsight": packing if INFOS in self._columns else None}
         return functools.partial(replay_chunks.pack, self._make, arguments)
 
     def add_chunk(self, chunk: Any, source: Hashable) -> None:

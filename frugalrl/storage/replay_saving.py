@@ -20,7 +20,7 @@ import numpy as np
 from frugalrl.storage import replay_layout
 from frugalrl.storage.checkpoints import Checkpoints
 from frugalrl.storage.replay_files import Files, verify, write_synced
-from frugalrl.storage.replay_layout import NONE
+from frugalrl.storage.replay_layout import INFOS, NONE
 from frugalrl.storage.replay_spilling import Folder, after_reads, keep_in, keys_of
 
 FORMAT_VERSION = 1
@@ -166,6 +166,8 @@ def _write_index(replay: Any) -> None:
         predecessors[rows[linked]] = linked
         slots = np.arange(first, replay._added) % replay.capacity
         columns = {name: column[slots] for name, column in _index(replay).items()}
+        if INFOS in columns:  # bytes of any length, which NumPy would pickle
+            columns[INFOS] = np.frombuffer(b"\n".join(columns[INFOS]), np.uint8)
         key = folder.files.write([_npz(predecessors=predecessors, **columns)])
         folder.index_files.append((key, replay._added))
 
@@ -176,7 +178,10 @@ def _read_index(replay: Any) -> None:
             predecessors = saved["predecessors"]
             slots = np.arange(end - len(predecessors), end) % replay.capacity
             for name, column in _index(replay).items():
-                column[slots] = saved[name].view(column.dtype)  # NumPy saves bfloat16 as bytes
+                if name == INFOS:
+                    column[slots] = saved[name].tobytes().split(b"\n") if name in saved else b""
+                else:
+                    column[slots] = saved[name].view(column.dtype)  # NumPy saves bfloat16 as bytes
         linked = predecessors != NONE
         replay._successors[slots] = NONE
         replay._successors[predecessors[linked]] = slots[linked]

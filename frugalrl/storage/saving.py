@@ -14,6 +14,7 @@ from frugalrl.storage.checkpoints import Checkpoint, Checkpoints
 DEFAULT_SECONDS = 120
 DEFAULT_SHARE = 0.005  # of the wall time; slower saves come less often
 STATE = "state.npz"
+OBJECTS = "environment-objects"  # the store of the user's own environments
 _TAKEN_NAMES = ("state", "best_model")
 
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from frugalrl.errors import UsageError
 from frugalrl.storage.files import replacing
+from frugalrl.storage.models import STATISTICS
 
 TreeT = TypeVar("TreeT")
 Shapes = dict[str, tuple[int, ...]]
@@ -36,7 +37,7 @@ def load(path: Path, template: TreeT) -> TreeT:
     An array with no rows in the template is one that grows, and may have any number.
     """
     try:
-        saved = read(path)
+        saved = {name: x for name, x in read(path).items() if not name.startswith(STATISTICS)}
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
         raise UsageError(f"cannot read the model {path}: {error}") from error
     if misfit := first_misfit(

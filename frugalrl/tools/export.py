@@ -3,25 +3,29 @@
 import logging
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
+import gymnasium as gym
 import jax
 import jax.extend
 import jax.numpy as jnp
 import numpy as np
 
-from frugalrl.envs.spec import ArraySpec
-from frugalrl.envs.translating import Named, Translator, raw_obs_of
+from frugalrl.envs.spec import MASK_KEY, ArraySpec
+from frugalrl.envs.translating import Named, Translator
 from frugalrl.errors import UsageError
 from frugalrl.logs.terminal import say
 from frugalrl.run import agent, evaluation, policies
 from frugalrl.storage import files
 
 CHECKED_STEPS, TOLERANCE = 100, 1e-4
-ACTION, STARTS = "action", "episode_start"
+OBSERVATION, ACTION, STARTS = "observation", "action", "episode_start"
 
 
 def check_wish(file: str) -> Path:
@@ -30,6 +34,8 @@ def check_wish(file: str) -> Path:
         raise UsageError(f"--export {file}: name a file that ends in .onnx")
     if not (find_spec("jax2onnx") and find_spec("onnxruntime")):
         raise UsageError('--export needs the onnx extra: pip install -e ".[onnx]"')
+    if path.exists() and not _is_an_export(path):
+        raise UsageError(f"--export {file}: that file is no earlier export. Name another.")
     return path
 
 
@@ -40,7 +46,7 @@ def write(trained: evaluation.Trained, path: Path) -> None:
     gap = _check(exported, greedy, trained)
     path.parent.mkdir(parents=True, exist_ok=True)
     files.write(path, exported)
-    lines = [f"Wrote {path}. In ONNX Runtime, {CHECKED_STEPS} steps differ by {gap:.1g} at most."]
+    lines = [f"Wrote {path}. In ONNX Runtime, {CHECKED_STEPS} actions differ by {gap:.1g} at most."]
     for side, specs in {"Input": greedy.inputs, "Output": greedy.outputs}.items():
         for name, spec in specs.items():
             shape = ", ".join(map(str, ["batch", *spec.shape]))
@@ -57,7 +63,7 @@ class Greedy:
         policy = policies.with_memory(trained.policy)
         options = {"sample": False} if agent.takes_sample(policy.act) else {}
         self.policy = policies.PolicyWithMemory(partial(policy.act, **options), policy.init_carry)
-        self._model = trained.model
+        self.model, self._normalizer = trained.model, trained.envs.normalizer()
 
         self._first, self._structure = jax.tree.flatten(policy.init_carry(1))
         kept = [index for index, leaf in enumerate(self._first) if np.size(leaf)]
@@ -67,7 +73,7 @@ class Greedy:
             for name, index in self._carries.items()
         }
         self.memory = carries | ({STARTS: ArraySpec((), bool)} if carries else {})
-        self.inputs = self.translator.prepared | self.memory
+        self.inputs = self.translator.prepared | self._before_normalizer() | self.memory
         self.outputs = {ACTION: self.translator.action}
         self.outputs |= {f"next_{name}": spec for name, spec in carries.items()}
         if ACTION in self.inputs:  # ONNX allows each name once
@@ -78,11 +84,38 @@ class Greedy:
         carry = list(self._first)
         for name, index in self._carries.items():
             carry[index] = jnp.where(named[STARTS][0], carry[index], named[name])
-        obs = self.translator.convert(named)
+        obs = self.observed(named)
         tree = jax.tree.unflatten(self._structure, carry)
-        actions, carry = self.policy.act(self._model, obs, key, tree)
+        actions, carry = self.policy.act(self.model, obs, key, tree)
         leaves = jax.tree.leaves(carry)
         return [self.translator.decode(actions), *(leaves[i] for i in self._carries.values())]
+
+    def observed(self, named: Named) -> Any:
+        if self._normalizer:
+            named = named | {OBSERVATION: self._normalizer(named[OBSERVATION][0])[None]}
+        return self.translator.convert(named)
+
+    def _before_normalizer(self) -> dict[str, ArraySpec]:
+        if self._normalizer is None:
+            return {}
+        space, obstacle = self._normalizer.space, self._normalizer.obstacle
+        is_one_array = OBSERVATION in self.translator.prepared and space.shape is not None
+        if obstacle or self.translator.framed or not is_one_array:
+            raise UsageError(
+                "--export: a file can hold a wrapper's running statistics only for a lone array, "
+                f"and with nothing after them such as {obstacle or '--frame-size or --frame-stack'}"
+            )
+        return {OBSERVATION: ArraySpec(space.shape or (), np.dtype(space.dtype))}
+
+
+def _is_an_export(path: Path) -> bool:
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    with suppress(DecodeError):
+        graph = onnx.load(path, load_external_data=False).graph
+        return graph.name == "policy" and graph.output[0].name.endswith(ACTION)
+    return False
 
 
 def _converted(greedy: Greedy) -> Any:
@@ -109,14 +142,17 @@ def _converted(greedy: Greedy) -> Any:
 
 
 def _traced(greedy: Greedy, row: Named) -> Any:
-    with warnings.catch_warnings(), jax.numpy_rank_promotion("allow"), jax.disable_jit():
+    # A wrapper that clips after a normaliser is common, and np.clip does not take JAX's values.
+    clipping = mock.patch.object(np, "clip", jnp.clip)
+    with warnings.catch_warnings(), jax.numpy_rank_promotion("allow"), jax.disable_jit(), clipping:
         warnings.filterwarnings("ignore", "Explicitly requested dtype")  # 64 bits come later
         try:
             jax.eval_shape(greedy, row, jax.random.key(0))
         except jax.errors.JAXTypeError as error:
             raise UsageError(
-                "--export: the policy and each map_obs must work under jax.jit, with no NumPy "
-                f"function on the observations. {str(error).splitlines()[0]}"
+                "--export: the policy, each map_obs and each wrapper after a normaliser must work "
+                "under jax.jit, with no NumPy function on the observations. "
+                + str(error).splitlines()[0]
             ) from error
         try:
             return jax.make_jaxpr(greedy)(row, None)
@@ -212,19 +248,21 @@ def _check(exported: bytes, greedy: Greedy, trained: evaluation.Trained) -> floa
         session = onnxruntime.InferenceSession(exported, providers=["CPUExecutionProvider"])
     except Exception as error:  # its errors have no common base
         raise UsageError(f"--export: ONNX Runtime cannot run this policy: {error}") from error
-    rng, rows, wanted, found = np.random.default_rng(0), [], [], []
+    rows, wanted, found = [], [], []
     memory = {name: spec.zeros(1) for name, spec in greedy.memory.items()}
-    with trained.envs.remake(1, 0) as envs:
-        act, key = greedy.policy.playing(envs), jax.random.key(0)
-        for _ in range(CHECKED_STEPS):
-            named = greedy.translator.prepare(raw_obs_of(envs), envs.new_games)
-            named |= memory | ({STARTS: envs.starts} if memory else {})
-            rows.append({name: np.array(named[name], x.dtype) for name, x in greedy.inputs.items()})
-            action, *carries = session.run(None, rows[-1])
-            memory = dict(zip(memory, carries, strict=False))
-            found.append(action)
-            wanted.append(greedy.translator.decode(np.array(act(trained.model, envs.obs, key))))
-            envs.step(envs.random_actions(rng))
+    carry = first = greedy.policy.init_carry(1)
+    for step, named in enumerate(_made_up_observations(greedy, trained)):
+        starts = np.array([step % 25 == 0])
+        named |= memory | ({STARTS: starts} if memory else {})
+        rows.append(named)
+        action, *carries = session.run(None, named)
+        memory = dict(zip(memory, carries, strict=False))
+        found.append(action)
+        carry = policies.cleared(first, carry, starts)
+        own, carry = greedy.policy.act(
+            greedy.model, greedy.observed(named), jax.random.key(0), carry
+        )
+        wanted.append(greedy.translator.decode(np.array(own)))
     batch = {name: np.concatenate([row[name] for row in rows]) for name in greedy.inputs}
     both = np.array([np.concatenate(found), session.run(None, batch)[0]], float)
     gaps = np.abs(both - np.concatenate(wanted))
@@ -234,3 +272,24 @@ def _check(exported: bytes, greedy: Greedy, trained: evaluation.Trained) -> floa
             f"{gaps.max():.2g}, so no file was written"
         )
     return float(gaps.max())
+
+
+def _made_up_observations(greedy: Greedy, trained: evaluation.Trained) -> Iterator[Named]:
+    """Near the first one, as the environment may be a robot that no check should move."""
+    rng, first = np.random.default_rng(0), greedy.translator.first(trained.envs)
+    if normalizer := trained.envs.normalizer():
+        first[OBSERVATION] = normalizer.typical()[None]
+    spaces = greedy.translator.spaces
+
+    def varied(name: str, array: np.ndarray) -> np.ndarray:
+        if name == MASK_KEY:
+            return array | (rng.random(array.shape) < 0.5)
+        if greedy.inputs[name].dtype in (np.float16, np.float32, np.float64):
+            return array + rng.normal(size=array.shape) * (0.3 + 0.003 * np.abs(array))
+        if name in greedy.translator.framed or isinstance(spaces[name], gym.spaces.Box):
+            return rng.permuted(array.ravel()).reshape(array.shape)
+        spaces[name].seed(int(rng.integers(2**31)))
+        return np.array([spaces[name].sample()])
+
+    for _ in range(CHECKED_STEPS):
+        yield {name: varied(name, x).astype(greedy.inputs[name].dtype) for name, x in first.items()}

@@ -19,6 +19,8 @@ class Wishes(NamedTuple):
     with_ours: bool
     published_scores: published.Scores
     tasks_of_baselines: dict[Path, str]
+    trusts_code: bool
+    typed: Sequence[str]  # words among which are the credentials that runs need
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -61,6 +63,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help="the task of the Stable-Baselines3 runs in that folder; may be repeated",
     )
     parser.add_argument(
+        "--trust-code",
+        "--trust_code",
+        action="store_true",
+        help="play best models with the code of runs that are not known to be yours",
+    )
+    parser.add_argument(
         "--with-ours",
         "--with_ours",
         action="store_true",
@@ -68,7 +76,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def read_wishes(options: argparse.Namespace) -> Wishes:
+def read_wishes(options: argparse.Namespace, typed: Sequence[str]) -> Wishes:
     scales = references.read(options.reference_scores) if options.reference_scores else {}
     tasks = {files.typed_path(name).resolve(): task.strip() for name, task in options.baseline_task}
     if missing := [folder for folder in tasks if not folder.is_dir()]:
@@ -81,6 +89,8 @@ def read_wishes(options: argparse.Namespace) -> Wishes:
         with_ours=options.with_ours,
         published_scores=published.read(options.published) if options.published else {},
         tasks_of_baselines=tasks,
+        trusts_code=options.trust_code,
+        typed=typed,
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from frugalrl import credentials
 from frugalrl.storage import folder
 from frugalrl.tools.reports import logs
 
@@ -67,7 +68,7 @@ def _settings(markdown: str) -> dict[str, Any]:
         with suppress(ValueError, SyntaxError):
             if isinstance(value := ast.literal_eval(text), int | float | None):
                 settings[name] = value
-    return settings
+    return credentials.hidden_settings(settings)
 
 
 def _table(points: list[tuple[float, ...]]) -> np.ndarray:

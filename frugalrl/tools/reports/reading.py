@@ -20,7 +20,7 @@ from frugalrl.tools.sweeps import plan
 class Record:
     path: Path
     config: config.Config
-    code: dict[str, str]  # the fingerprint of each module, and under "" of the script
+    code: dict[str, str]  # the fingerprint of each module and input, and under "" of the script
     state: str  # finished, unfinished, failed or missing
     steps: int
     points: np.ndarray  # [episodes, 3]: step, wall time and return
@@ -148,7 +148,7 @@ def _read(path: Path, notes: list[str]) -> Record:
     return Record(
         path=path,
         config=described,
-        code=code.of_run(path, described).fingerprints(),
+        code=code.of_run(path, described).fingerprints() | described.get("inputs", {}),
         state="finished" if summary["finished"] else state,
         steps=summary["global_step"],
         points=table(logs.RETURN),

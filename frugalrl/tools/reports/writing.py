@@ -38,7 +38,7 @@ def write(folders: Sequence[Path], out: Path, wishes: Wishes) -> bool:
     runs = [run for task in tasks for setting in task.settings for run in setting.runs]
     runs = [run for run in runs if run.state != "missing"]
     if wishes.episodes:
-        problems += playing.play_best_models(runs, wishes.episodes, wishes.at_once)
+        problems += playing.play_best_models(runs, wishes)
 
     ranked = [(task, ranking.rank(task)) for task in tasks]
     comparison, remarks = comparing.compare(ranked, wishes.scales, wishes.published_scores)

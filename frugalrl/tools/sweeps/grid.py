@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
+from frugalrl.credentials import hidden
 from frugalrl.errors import UsageError
 from frugalrl.flags import as_one_word, flag
 
@@ -28,6 +29,10 @@ def read_axes(typed: Sequence[str], fixed: Sequence[str]) -> dict[str, list[str]
             raise UsageError(f"--grid {text}: write it as in --grid learning-rate=1e-4,3e-4")
         if any(re.fullmatch(r"0\d+", value) for value in values):
             raise UsageError(f"--grid {text}: commas part values, so write 10000 and 0.001")
+        if any(hidden(f"{name}={x}") != f"{name}={x}" or hidden(x) != x for x in values):
+            raise UsageError(
+                f"--grid {flag(name)}: values name folders, so give credentials after --"
+            )
         if name in axes:
             raise UsageError(f"--grid has {flag(name)} twice. Give all its values in one.")
         axes[name] = values

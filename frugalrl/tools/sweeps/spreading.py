@@ -14,7 +14,7 @@ from frugalrl.cluster import connecting, hosting, mirroring, shipping
 from frugalrl.compute.jobs import Job
 from frugalrl.compute.stopping import Stopper
 from frugalrl.errors import UsageError, warn
-from frugalrl.storage import config, files, folder
+from frugalrl.storage import config, files, folder, trust
 
 DEFAULT_AT_ONCE = 256
 _POLL_SECONDS = 0.2
@@ -153,6 +153,7 @@ class _RemoteJob:
         cluster, job, is_stopping = self._cluster, self.job, False
         arguments = [Path(job.arguments[0]).name, *job.arguments[1:]]
         env = {**job.env} if cluster.gpus else {**job.env, "JAX_PLATFORMS": "cpu"}
+        env[trust.KEY_VARIABLE] = trust.key()  # so that the run is ours on every node
         self._await(self._host.start.remote(arguments, job.log.name, env, cluster.cpus))
         while True:
             if self._told.is_set() and not is_stopping:
@@ -178,6 +179,7 @@ class _RemoteJob:
             described = json.loads((self._run_dir / config.NAME).read_bytes())
             described |= config.origin(Path(self.job.arguments[0]).resolve())
             described["settings"]["run_dir"] = str(self._run_dir)
+            described["signatures"] = [*described.get("signatures", []), trust.of_names(described)]
             files.write_json(self._run_dir / config.NAME, described)
 
     def _lose(self, what: str, details: str = "") -> None:

@@ -1,0 +1,159 @@
+"""What the user's wrappers keep: running statistics, and the score before it was rescaled."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.wrappers import NormalizeObservation, NormalizeReward, RecordEpisodeStatistics
+
+from frugalrl.errors import UsageError
+
+Statistics = dict[str, np.ndarray]  # by names such as "0.NormalizeObservation.obs_rms.mean"
+Place = tuple[object, str]  # an object, and one of its attributes
+
+_MEAN = re.compile(r"(\w*_)?mean_?")
+_STATISTIC = re.compile(r"(\w*_)?(mean|var|variance|std|m2|count|n)_?", re.IGNORECASE)
+
+
+def layers(env: gym.Env) -> list[Any]:
+    """The environment itself, and then its wrappers from the innermost."""
+    return [*layers(env.env), env] if isinstance(env, gym.Wrapper) else [env]
+
+
+def score_counter(env: gym.Env) -> RecordEpisodeStatistics | None:
+    """The wrapper that counts the environment's own rewards. NormalizeReward is given one."""
+    for layer in layers(env):
+        if isinstance(layer, RecordEpisodeStatistics):
+            return layer
+        if isinstance(layer, NormalizeReward):
+            layer.env = RecordEpisodeStatistics(layer.env, stats_key="episode_before_scaling")
+            return layer.env
+    return None
+
+
+def statistics_of(env: gym.Env) -> Statistics:
+    return {name: np.array(getattr(*place)) for name, _, place in _places(env)}
+
+
+def set_statistics(env: gym.Env, statistics: Statistics) -> None:
+    """Those that fit. The others stay as they are."""
+    for name, _, place in _places(env):
+        if name in statistics and np.ndim(getattr(*place)) in (0, statistics[name].ndim):
+            _assign(place, statistics[name])
+
+
+class Frozen(gym.Wrapper):
+    """The wrappers inside it use these statistics, and learn no others."""
+
+    def __init__(self, env: gym.Env, statistics: Statistics) -> None:
+        super().__init__(env)
+        set_statistics(env, statistics)
+        self._put_back: list[tuple[Place, np.ndarray]] = []
+        for _, layer, place in _places(env):
+            if hasattr(layer, "update_running_mean"):
+                layer.update_running_mean = False
+            else:
+                self._put_back.append((place, np.array(getattr(*place))))
+
+    def reset(self, **arguments: Any) -> Any:
+        return self._unchanged(self.env.reset(**arguments))
+
+    def step(self, action: Any) -> Any:
+        return self._unchanged(self.env.step(action))
+
+    def normalizer(self) -> "Normalizer | None":
+        """None if no statistics touch the observations."""
+        keepers = [layer for _, layer, _ in _places(self.env) if not _only_rewards(layer)]
+        if not keepers:
+            return None
+        chain = layers(self.env)
+        return Normalizer(chain[chain.index(keepers[0]) :], self._unchanged)
+
+    def _unchanged(self, result: Any) -> Any:
+        for place, value in self._put_back:
+            _assign(place, value)
+        return result
+
+
+class Normalizer:
+    """The first wrapper with statistics, and the observation wrappers outside it, as a function."""
+
+    def __init__(self, chain: list[Any], unchanged: Callable[[Any], Any]) -> None:
+        self.space = chain[0].env.observation_space  # of what it takes
+        self._first, self._unchanged = chain[0], unchanged
+        self._steps = [layer for layer in chain if _is_function_of_observation(layer)]
+        others = [layer for layer in chain if layer not in self._steps]
+        changers = [
+            layer
+            for layer in others
+            if layer is chain[0] or layer.observation_space != layer.env.observation_space
+        ]
+        # A wrapper that changes observations in a way that only stepping it can repeat.
+        self.obstacle = type(changers[0]).__name__ if changers else None
+
+    def typical(self) -> np.ndarray:
+        """An observation that it might be given."""
+        means = [getattr(*place) for name, place in _places_in(self._first) if "mean" in name]
+        fitting = [mean for mean in means if np.shape(mean) == self.space.shape]
+        return np.array(fitting[0]) if fitting else np.zeros(self.space.shape or ())
+
+    def of_batch(self, obs: Any) -> list[Any]:
+        """From a vector environment's batch, or a list of observations."""
+        if self.obstacle:
+            raise UsageError(
+                f"the agent cannot do the work of {self.obstacle}, which has or follows running "
+                "statistics. Wrap your environment as in training, and step agent.freeze(env)."
+            )
+        if self.space.shape is not None and (shape := np.shape(obs))[1:] != self.space.shape:
+            raise UsageError(
+                f"the observations have the shape {shape}, and each needs {self.space.shape}"
+            )
+        return [self(one if isinstance(one, dict) else np.asarray(one)) for one in obs]
+
+    def __call__(self, obs: Any) -> Any:
+        """Of one observation, which may be JAX's."""
+        for layer in self._steps:
+            if type(layer) is NormalizeObservation:  # whose own method is for NumPy alone
+                deviation = np.sqrt(layer.obs_rms.var + layer.epsilon)
+                obs = ((obs - layer.obs_rms.mean) / deviation).astype(np.float32)
+            else:
+                obs = self._unchanged(layer.observation(obs))
+        return obs
+
+
+def _places(env: gym.Env) -> Iterator[tuple[str, Any, Place]]:
+    """A mean and what goes with it, in a wrapper or in an object that the wrapper holds."""
+    found = [(layer, list(_places_in(layer))) for layer in layers(env)[1:]]
+    for number, (layer, places) in enumerate(pair for pair in found if pair[1]):
+        for name, place in places:
+            yield f"{number}.{type(layer).__name__}.{name}", layer, place
+
+
+def _places_in(layer: gym.Wrapper) -> Iterator[tuple[str, Place]]:
+    held = {f"{name}.": x for name, x in vars(layer).items() if not isinstance(x, gym.Env)}
+    for prefix, holder in {"": layer, **held}.items():
+        attributes = getattr(holder, "__dict__", {})
+        numbers = [name for name, value in attributes.items() if _is_numeric(value)]
+        if any(map(_MEAN.fullmatch, numbers)):
+            for name in filter(_STATISTIC.fullmatch, numbers):
+                yield prefix + name, (holder, name)
+
+
+def _is_numeric(value: Any) -> bool:
+    is_array = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fiu"
+    return is_array or type(value) in (int, float)
+
+
+def _assign(place: Place, value: np.ndarray) -> None:
+    is_bare = value.ndim == 0 and not isinstance(getattr(*place), np.ndarray | np.generic)
+    setattr(*place, value.item() if is_bare else value.copy())
+
+
+def _only_rewards(layer: gym.Wrapper) -> bool:
+    return isinstance(layer, NormalizeReward | gym.RewardWrapper)
+
+
+def _is_function_of_observation(layer: Any) -> bool:
+    return type(layer).step is gym.ObservationWrapper.step

@@ -1,0 +1,181 @@
+"""Whose code a run's folder holds. The user's own runs are signed with a key that only they have.
+
+The signatures are of contents and not of places, so a run can be moved.
+"""
+
+import hashlib
+import hmac
+import json
+import os
+import re
+import secrets
+import tempfile
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from frugalrl.errors import UsageError
+from frugalrl.storage import code, config
+from frugalrl.storage.fingerprints import long_fingerprint
+
+KEY_VARIABLE = "FRUGALRL_KEY"
+HOME = Path(__file__).resolve().parents[2]  # where the scripts are installed
+_SCRIPTS = "a3c_pseudocount ddpg dqn_atari ppo ppo_continuous rainbow_atari sac sbeed td3 td7"
+# The scripts of each release. Today's are read from HOME.
+_RELEASED = {
+    # aec0ea7
+    "faab825f38b6d967e39dab34715d209b",  # a3c_pseudocount.py
+    "858a699fbb818845f233613192604ffc",  # ddpg.py
+    "8de40566af613429f666411a72143f6d",  # dqn_atari.py
+    "361e260be0aa58b161e4cae1040d8412",  # ppo_continuous.py
+    "34604c11b0a83cb012e46bf0de67c8d7",  # sac.py
+    "2f805aa978dd91f4667c73d7e98e47bd",  # sbeed.py
+    "27128ca289824f0de95d40fe52beadf3",  # td3.py
+    # 19cf89a
+    "482e9f76874fe31a2fc3c72b93c2eebd",  # a3c_pseudocount.py
+    "993f123e31ae569fb4385dba0be4936c",  # ddpg.py
+    "76dbcd65d9e187ca59b095e45b474731",  # dqn_atari.py
+    "61e08ca70742801a100e69ed480fafb7",  # ppo.py
+    "569eb3e99aec237130a12513007d9add",  # ppo_continuous.py
+    "7aae6e51e2cfd9d159e0eccf4f27fe12",  # rainbow_atari.py
+    "fffa97aec1649bfa563df3e890219336",  # sac.py
+    "eb7ff49f3a3de9dc71b65d7c61eb4fcd",  # sbeed.py
+    "20a9d8bb633776babbda9bf1425707c5",  # td3.py
+    "0f0afb37b6e3b40ba0390bdea958e85f",  # td7.py
+}
+
+
+def key() -> str:
+    """It is made at its first use. Where it cannot be stored it is empty, and signs nothing."""
+    if given := os.environ.get(KEY_VARIABLE, "").strip():
+        return given
+    path = key_file()
+    with suppress(OSError):
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with (
+                tempfile.NamedTemporaryFile("w", dir=path.parent) as new,
+                suppress(FileExistsError),
+            ):
+                print(secrets.token_hex(32), file=new, flush=True)
+                os.fsync(new.fileno())
+                os.link(new.name, path)  # whole, and only once if several runs start together
+        return path.read_text().strip()
+    return ""
+
+
+def key_file() -> Path:
+    return platformdirs.user_data_path("frugalrl") / "key"
+
+
+def sign(content: Any) -> str:
+    text = json.dumps(content, sort_keys=True, default=str)
+    return hmac.new(own.encode(), text.encode(), "sha256").hexdigest() if (own := key()) else ""
+
+
+def sign_files(root: Path, paths: Iterable[Path]) -> str:
+    digests = {}
+    for path in filter(Path.is_file, paths):
+        with path.open("rb") as file:
+            digests[path.relative_to(root).as_posix()] = hashlib.file_digest(
+                file, "sha256"
+            ).hexdigest()
+    return sign(digests)
+
+
+def signatures(run_dir: Path, described: config.Config) -> list[str]:
+    """Of the folder's newest code, which this command has just put there, and the earlier ones."""
+    kept, earlier = code.of_run(run_dir, described), described.get("signatures", [])
+    return sorted({*earlier, of_names(described), *_of_code(kept.script, kept.folder)})
+
+
+def signatures_of(run_dir: Path, described: config.Config) -> list[str]:
+    """Those that the run has. One from before runs were signed gets them if it was made here."""
+    if described["format_version"] > 1 or not _was_written_here(run_dir, described):
+        return list(described.get("signatures", []))
+    scripts, folders = _unsigned_code(run_dir, described)
+    return [of_names(described), *map(_of_script, scripts), *map(_of_modules, folders)]
+
+
+def require_own_names(run_dir: Path, described: config.Config, word: str) -> None:
+    """Before the module that this word of its config.json names is imported."""
+    if not _are_among([of_names(described)], signatures_of(run_dir, described)):
+        raise refusal(run_dir, f"its {config.NAME} names the code {word}, which would be run")
+
+
+def users_folders(
+    run_dir: Path, described: config.Config, kept: code.Code, trusted: bool
+) -> list[str]:
+    """Those that this code of the run's was imported from. It refuses code that may not be run."""
+    needed = [of_names(described), *_of_code(kept.script, kept.folder)]
+    if trusted or _are_among(needed, signatures_of(run_dir, described)):
+        folders = [described.get("script_folder"), *described.get("module_folders", [])]
+        return [folder for folder in folders if folder]
+    if named := code.named_in(config.learning_settings(described)):
+        raise refusal(
+            run_dir, f"its {config.NAME} names the code {named[0][1]}, which would be run"
+        )
+    if kept.modules or not _is_shipped(kept.script):
+        raise refusal(run_dir, f"its {kept.script.name} would be run")
+    return []
+
+
+def refusal(run_dir: Path, danger: str) -> UsageError:
+    return UsageError(
+        f"{run_dir} is not known to be your own run, and {danger}. If you trust its source, add "
+        f"--trust-code, or trust_code=True in Python. Your runs are known by the key in "
+        f"{key_file()}, so copy that file to your other machines."
+    )
+
+
+def _are_among(needed: list[str], present: list[str]) -> bool:
+    return all(signature and signature in present for signature in needed)
+
+
+def of_names(described: config.Config) -> str:
+    settings = config.learning_settings(described)
+    folders = described.get("script_folder"), described.get("module_folders")
+    return sign([code.named_in(settings), settings.get("env_kwargs"), folders])
+
+
+def _of_code(script: Path, modules: Path | None) -> list[str]:
+    return [_of_script(script), *([_of_modules(modules)] if modules else [])]
+
+
+def _of_script(script: Path) -> str:
+    return sign(["script", long_fingerprint(script)])
+
+
+def _of_modules(folder: Path) -> str:
+    """Of all its files, as any of them could be imported."""
+    return sign_files(folder, code.importable_in(folder))
+
+
+def _is_shipped(script: Path) -> bool:
+    todays = (long_fingerprint(HOME / f"{name}.py") for name in _SCRIPTS.split())
+    return (found := long_fingerprint(script)) in _RELEASED or found in filter(None, todays)
+
+
+def _unsigned_code(run_dir: Path, described: config.Config) -> tuple[list[Path], list[Path]]:
+    scripts = [run_dir / described["script"], *run_dir.glob("*_earlier_*.py")]
+    return scripts, list(run_dir.glob(f"{code.FOLDER}*"))
+
+
+def _was_written_here(run_dir: Path, described: config.Config) -> bool:
+    """Whether this user's files last changed as the run last started, which its log's name tells.
+
+    The system sets that time of a file when it is copied or unpacked, and nobody can choose it.
+    """
+    with suppress(OSError, ValueError):
+        names = (re.fullmatch(r"events\.out\.tfevents\.(\d+\.\d+)", x) for x in os.listdir(run_dir))
+        started = max(float(name[1]) for name in names if name)
+        scripts, folders = _unsigned_code(run_dir, described)
+        modules = [path for folder in folders for path in code.importable_in(folder)]
+        found = [path.stat() for path in (run_dir / config.NAME, *scripts, *modules)]
+        latest = started + (60 if described.get("wandb_id") else 0.1)  # wandb's id comes later
+        are_as_left = all(x.st_uid == os.getuid() and x.st_ctime <= latest for x in found)
+        return are_as_left and found[0].st_ctime > started - 60
+    return False
