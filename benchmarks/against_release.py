@@ -1,14 +1,12 @@
-"""Today's scripts on today's library, against the first release's on its own (Linux and macOS).
+"""Today's scripts on today's library, against the last release's on its own (Linux and macOS).
 
-python benchmarks/against_release.py              # speed, memory and start-up in speed.py's cases
-python benchmarks/against_release.py learning     # DQN's mean training return, seed by seed
+python benchmarks/against_release.py    # speed, memory and start-up in speed.py's cases
 
 Every ratio is today's figure over the release's.
 """
 
 import argparse
 import json
-import math
 import os
 import subprocess
 import sys
@@ -17,17 +15,16 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from statistics import fmean, median, stdev
+from statistics import median
 from typing import NamedTuple
 
-from harness import ROOT, print_machine, read_rows, read_summary
+from harness import ROOT, print_machine, read_summary
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from speed import CASES
 
-RELEASE = "aec0ea7"
-RETURN = "charts/episodic_return"
+RELEASE = "19cf89a"
 STEPS = {  # the warm-up, and about two seconds of learning on two cores
     "dqn": 560,
     "dqn-cleanrl": 400,
@@ -40,26 +37,13 @@ STEPS = {  # the warm-up, and about two seconds of learning on two cores
     "td3": 552,
     "sac": 488,
     "sbeed": 10_240,
+    "ppo-cartpole": 51_200,
 }
-WHY_STATES_DIFFER = {
-    "dqn_atari": "It draws its first batch a round later",
-    "a3c_pseudocount": "Its workers race",
-}
+WHY_STATES_DIFFER = {"a3c_pseudocount": "Its workers race"}
 FIGURES = {  # a field of Result: its heading and its format
     "steps_per_second": ("Steps a second while learning", ",.0f"),
     "peak_megabytes": ("Peak resident memory, MB", ",.0f"),
     "first_step_seconds": ("Seconds to the first step, with a warm compilation cache", ".2f"),
-}
-TASKS = {
-    "CartPole": (
-        "--env-id CartPole-v1 --total-timesteps 30000 --learning-starts 1000 --train-frequency 4 "
-        "--learning-rate 1e-3 --target-network-frequency 200 --exploration-steps 8000"
-    ),
-    "Catch": (
-        "--env-id synthetic_envs:Catch-v0 --conv-channels 8 --conv-kernels 4 --conv-strides 4 "
-        "--hidden-sizes 64 --total-timesteps 4000 --learning-starts 200 --train-frequency 2 "
-        "--learning-rate 2e-3 --target-network-frequency 50 --exploration-steps 1500"
-    ),
 }
 
 
@@ -68,7 +52,6 @@ class Result(NamedTuple):
     peak_megabytes: float
     first_step_seconds: float
     state_digest: str
-    returns: list[float]
 
 
 class Pair(NamedTuple):
@@ -76,10 +59,10 @@ class Pair(NamedTuple):
     release: Result
 
 
-def extract_release(folder: Path) -> Path:
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, stdout=subprocess.PIPE)
+def extract_release(folder: Path, commit: str = RELEASE) -> Path:
+    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, stdout=subprocess.PIPE)
     if archive.returncode:
-        sys.exit(f"git cannot read commit {RELEASE} here. Give a copy of it as --release.")
+        sys.exit(f"git cannot read commit {commit} here. Give a copy of it as --release.")
     folder.mkdir()
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
     return folder
@@ -93,7 +76,6 @@ def train(code: Path, script: str, flags: str, scratch: Path) -> Result:
         note, log, run_dir = (Path(folder, name) for name in ("note.json", "log", "run"))
         command = [sys.executable, "first_step.py", str(note), str(code / f"{script}.py")]
         command += [*flags.split(), "--eval-interval", "0", "--run-dir", str(run_dir)]
-        command += ["--no-rebuild-envs"] * (code == ROOT)  # or the seeds would come to differ
         started = time.time()
         with (
             log.open("wb") as output,
@@ -114,7 +96,6 @@ def train(code: Path, script: str, flags: str, scratch: Path) -> Result:
             peak_megabytes=usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6,
             first_step_seconds=noted["first_step_at"] - started,
             state_digest=summary["state_digest"],
-            returns=[row[RETURN] for row in read_rows(run_dir, RETURN)],
         )
 
 
@@ -169,48 +150,18 @@ def costs(options: argparse.Namespace, release: Path, scratch: Path) -> list[Tab
     return [*(figure_table(measured, figure) for figure in FIGURES), digest_table(measured)]
 
 
-def returns_table(task: str, pairs: dict[int, Pair]) -> Table:
-    title = f"Mean training return on {task}"
-    table = Table("Seed", "Today", "Release", "Difference", title=title, box=box.MARKDOWN)
-    rows = []
-    for seed, pair in pairs.items():
-        today, release = fmean(pair.today.returns), fmean(pair.release.returns)
-        rows.append((today, release, today - release))
-        table.add_row(str(seed), *(f"{value:.3f}" for value in rows[-1]))
-    columns = list(zip(*rows, strict=True))
-    table.add_row("Mean", *(f"{fmean(column):.3f}" for column in columns))
-    if len(rows) > 1:
-        errors = [stdev(column) / math.sqrt(len(rows)) for column in columns]
-        table.add_row("Standard error", *(f"{error:.3f}" for error in errors))
-    return table
-
-
-def learning(options: argparse.Namespace, release: Path, scratch: Path) -> list[Table]:
-    tables = []
-    for task, flags in TASKS.items():
-        pairs = {}
-        for seed in options.seeds:
-            print(f"training on {task} with seed {seed}", file=sys.stderr, flush=True)
-            pairs[seed] = side_by_side("dqn_atari", f"{flags} --seed {seed}", release, scratch)
-        tables.append(returns_table(task, pairs))
-    return tables
-
-
 def main(argv: list[str]) -> None:
-    commands = {"costs": costs, "learning": learning}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("what", choices=commands, nargs="?", default="costs")
     parser.add_argument("--release", type=Path, help=f"a folder that holds commit {RELEASE}")
-    parser.add_argument("--cases", choices=STEPS, nargs="+", default=list(STEPS), help="for costs")
+    parser.add_argument("--cases", choices=STEPS, nargs="+", default=list(STEPS))
     parser.add_argument("--pairs", type=int, default=2, help="of runs in each case")
     parser.add_argument("--longer", type=int, default=1, help="multiply each case's steps by this")
-    parser.add_argument("--seeds", type=int, nargs="+", default=range(1, 6), help="for learning")
     options = parser.parse_args(argv)
     if options.pairs < 1 or options.longer < 1:
         parser.error("--pairs and --longer must be 1 or more")
-    if options.release and not (options.release / "frugalrl/run.py").exists():
+    if options.release and not (options.release / "frugalrl").exists():
         parser.error(f"{options.release} does not hold the release")
 
     print_machine()
@@ -218,7 +169,7 @@ def main(argv: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder).resolve()
         release = options.release or extract_release(scratch / "release")
-        tables = commands[options.what](options, release.resolve(), scratch)
+        tables = costs(options, release.resolve(), scratch)
     Console(width=120).print(*tables)
     print(f"Took {time.monotonic() - started:.0f} s.")
 

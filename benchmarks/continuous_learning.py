@@ -36,7 +36,7 @@ CASES = {
         Case(
             f"{script}-Pendulum",
             script,
-            "--env-id Pendulum-v1 --total-timesteps 2e4 --eval-episodes 100",
+            "--env-id Pendulum-v1 --env-backend envpool --total-timesteps 2e4 --eval-episodes 100",
             0,
         )
         for script in ("ddpg", "td3", "sac")
@@ -47,7 +47,12 @@ CASES = {
         for script in ("td3", "sac")
     ],
     "sbeed": [
-        Case(f"sbeed-{task}", "sbeed", f"--env-id {task}-{version} --eval-episodes 100", 0)
+        Case(
+            f"sbeed-{task}",
+            "sbeed",
+            f"--env-id {task}-{version} --env-backend envpool --eval-episodes 100",
+            0,
+        )
         for task, version in (("Pendulum", "v1"), ("InvertedPendulum", "v4"))
     ],
 }

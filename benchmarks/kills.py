@@ -41,15 +41,17 @@ MOMENTS = ("any", "save", "resume")
 
 def tasks(script: str) -> Iterator[tuple[str, str, int]]:
     """A name, flags and steps."""
-    drift = "--env-id synthetic_envs:Drift --num-envs 2"
+    own = "--num-envs 2" + " --bonus-beta 0" * (script == "a3c_pseudocount")
     if script in DISCRETE:
         yield "sticky Breakout", "--env-id ALE/Breakout-v5 --num-envs 2 --frame-size 42 42", 8_000
-        drift += " --bonus-beta 0" * (script == "a3c_pseudocount")
     else:
         yield "Hopper", "--env-id Hopper-v4 --num-envs 2", 24_000
-        drift += " --env-kwargs is_continuous=true"
-    yield "Gymnasium", drift, 8_000
-    yield "Gymnasium in processes", f"{drift} --env-processes 2", 8_000
+        own += " --env-kwargs is_continuous=true"
+    career = "--env-id synthetic_envs:Career --env-wrappers gymnasium.wrappers:NormalizeObservation"
+    yield "a curriculum", f"{own} {career}", 8_000
+    yield "a curriculum in processes", f"{own} {career} --env-processes 2", 8_000
+    if script in ("ppo", "sac"):
+        yield "--rebuild-envs", f"{own} --env-id synthetic_envs:Drift --rebuild-envs", 8_000
 
 
 def outcome(run_dir: Path) -> tuple[str, list[Any]]:

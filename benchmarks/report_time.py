@@ -15,7 +15,10 @@ from pathlib import Path
 
 from harness import ROOT, print_machine, start_script
 
-FLAGS = "--env-id Pendulum-v1 --num-envs 64 --minibatch-size 1024 --eval-interval 0"
+FLAGS = (
+    "--env-id Pendulum-v1 --env-backend envpool --num-envs 64 --minibatch-size 1024 "
+    "--eval-interval 0"
+)
 
 if __name__ == "__main__":
     print_machine()

@@ -136,6 +136,26 @@ class Drift(gym.Env):
         return obs, -min(abs(self.position), 1), self.left == 0, False, {}
 
 
+class Career(Drift):
+    """Each episode starts further out than the last, and rewards follow a table that is read on."""
+
+    def __init__(self, is_continuous: bool = False) -> None:
+        super().__init__(is_continuous)
+        self.level, self.row = 0, 0
+        self.prices = np.random.uniform(0.5, 1.5, 997)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        obs, info = super().reset(seed=seed)
+        self.level += 1
+        self.position = obs[0] = 0.05 * self.level
+        return obs, info
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = super().step(action)
+        self.row = (self.row + 1) % len(self.prices)
+        return obs, reward * self.prices[self.row], terminated, truncated, info
+
+
 gym.register("Catch-v0", f"{__name__}:Catch")
 _ENTRY = f"{__name__}:Static"
 gym.register(

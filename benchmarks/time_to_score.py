@@ -127,7 +127,7 @@ class Runs:
         if who in task.peers:
             peer = str(ROOT / "benchmarks/zoo_peer.py")
             return [self._peers_python, peer, *who.split(), task.env_id, str(seed), run_dir]
-        code = extract_release(folder / "release") if who == RELEASE else ROOT
+        code = extract_release(folder / "release", "aec0ea7") if who == RELEASE else ROOT
         script, *flags = f"{task.command} --env-id {task.env_id} --seed {seed}".split()
         return [sys.executable, str(code / script), *flags, "--run-dir", run_dir]
 

@@ -36,12 +36,12 @@ def test_it_prints_a_row_and_writes_every_round(monkeypatch, capsys):
 def test_every_case_of_a_released_script_is_measured_against_the_release_too():
     scripts = {path.stem for path in (ROOT / "tests/fixtures/release_1/scripts").iterdir()}
     released = {name for name, case in speed.CASES.items() if case.script in scripts}
-    assert against_release.STEPS.keys() == released
+    assert released <= against_release.STEPS.keys() <= speed.CASES.keys()
 
 
 def test_a_ratio_to_the_release_is_the_median_of_the_pairs_ratios():
     def pair(*speeds):
-        return against_release.Pair(*(against_release.Result(x, 1, 1, "", []) for x in speeds))
+        return against_release.Pair(*(against_release.Result(x, 1, 1, "") for x in speeds))
 
     measured = {"sac": [pair(100, 200), pair(300, 100), pair(440, 400)]}
     table = against_release.figure_table(measured, "steps_per_second")
