@@ -6,6 +6,7 @@ from typing import Any
 
 HIDDEN = "<hidden>"
 _NAME = (
+    r"(?!(?:pad|eos|bos|unk|sep|cls|mask|start|end|stop)[_-]token)"  # which are of a vocabulary
     r"(?:[\w-]*?[_-])?(?:(?:api|access|secret|private|license|auth)[_-]?(?:key|token)"
     r"|token|secret|password|passwd|passphrase|credentials?|auth|authorization)"
 )
@@ -16,7 +17,7 @@ _FORMS = [
     r"://[^/\s:@]*:(?P<secret>[^/\s]+)@",  # in scheme://user:password@host
 ]
 _PATTERNS = [re.compile(form, re.IGNORECASE | re.DOTALL) for form in _FORMS]
-_SETTING = re.compile(r"(?i)true|false|none|[\d.]{1,3}")  # such as auth=false, or pad_token=0
+_SETTING = re.compile(r"(?i)true|false|none|[-\d.]{1,5}|[\[(][-\d., ]*[])]")  # as in secret=[4,2]
 _SHORTEST = 6  # a shorter credential would be found in any text
 
 known: dict[str, str] = {}  # those of this process, each under a name that says where it stood
@@ -62,7 +63,8 @@ def _by_form(word: str) -> str:
 
 
 def _without_secret(match: re.Match[str]) -> str:
-    if _SETTING.fullmatch(match["secret"]):
+    is_pin = match["secret"].isdigit() and "pass" in match[0].lower()
+    if _SETTING.fullmatch(match["secret"]) and not is_pin:
         return match[0]
     start, end = (place - match.start() for place in match.span("secret"))
     return match[0][:start] + HIDDEN + match[0][end:]

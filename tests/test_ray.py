@@ -16,6 +16,7 @@ import test_td7
 from helpers import ROOT, TINY, checkpoints, column, edited_copy, rows, summary, wait_for
 
 from frugalrl import ArraySpec
+from frugalrl.storage import models
 from replay import Replay
 
 CATCH = (
@@ -233,7 +234,7 @@ def test_ray_starts_here_and_free_actors_of_unlike_noise_run_ahead_until_a_signa
         "--env-id Pendulum-v1 --hidden-sizes 16 --learning-starts 100 --eval-interval 0 "
         "--updates-per-step 8 --num-actors 2 --free-actors --log-interval 100 --run-dir run "
         "--actor-cpus 0.5 --num-envs 2 --buffer-size 1e5 --exploration-noise 0.5 "
-        "--exploration-spread 0.25"
+        "--exploration-spread 0.25 --env-wrappers gymnasium.wrappers:NormalizeObservation"
     )
     process = start(network, "mine.py", flags)
     wait_for(lambda: newest("run", "actors/running") == 2, process)
@@ -245,6 +246,8 @@ def test_ray_starts_here_and_free_actors_of_unlike_noise_run_ahead_until_a_signa
     assert process.returncode == 143, output
     ended = summary("run")
     assert checkpoints("run")[0].step == ended["global_step"]
+    statistics = models.notes_of(Path("run/best_model.npz")).statistics  # of the actors' wrappers
+    assert statistics["0.NormalizeObservation.obs_rms.count"] > 100
     assert 0 < ended["updates"] < 0.8 * 8 * (ended["global_step"] - 100)
     _, alive = psutil.wait_procs(family, timeout=10)
     assert not [p for p in alive if p.status() != psutil.STATUS_ZOMBIE]

@@ -220,7 +220,7 @@ def test_a_credential_is_written_nowhere_and_is_asked_for_again(capsys):
     ("typed", "stored"),
     [
         ("HF_TOKEN='hf abc def'", "HF_TOKEN='<hidden>'"),
-        ("password=123456", "password=<hidden>"),
+        ("password=1234", "password=<hidden>"),
         ("db=postgres://me:p4ss@db/prices", "db=postgres://me:<hidden>@db/prices"),
         (
             "url=https://x.example/v1?apikey=abcdef&n=3",
@@ -230,7 +230,17 @@ def test_a_credential_is_written_nowhere_and_is_asked_for_again(capsys):
             "login={'user':'me','client_secret':'abc'}",
             "login={'user':'me','client_secret':'<hidden>'}",
         ),
-        *[(word, word) for word in ["obs_key=image", "max_tokens=512", "auth=false", "author=me"]],
+        *[
+            (word, word)
+            for word in [
+                "obs_key=image",
+                "max_tokens=512",
+                "auth=false",
+                "author=me",
+                "eos_token=</s>",
+                "secret=[4,2]",
+            ]
+        ],
     ],
 )
 def test_what_counts_as_a_credential(typed, stored):

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import pickle
 import re
 import time
 from pathlib import Path
@@ -249,6 +250,17 @@ def test_a_reward_in_hindsight_gets_the_info_of_its_own_step(env, processes):
     assert 50 < (distances < 0.15).sum() < 450
     wanted = (distances < 0.15) - 1 - 0.01 * (batch.actions**2).sum(axis=1)
     np.testing.assert_allclose(batch.rewards, wanted, atol=1e-6)
+
+
+def test_the_infos_of_rays_actors_arrive_with_their_steps():
+    args, rng = sac.Args(her=True, buffer_size=200), np.random.default_rng(0)
+    with make_envs("living_envs:Reach", 2, 0, actions="continuous", structured=True) as envs:
+        replay = sac.make_replay(args, envs.describe())
+        pack = pickle.loads(pickle.dumps(replay.packer()))
+        replay.add_chunk(pack((envs.step(envs.random_actions(rng)) for _ in range(40)), 80), 0)
+        batch = replay.sample(100)
+    efforts = 0.01 * (batch.actions**2).sum(axis=1)
+    assert set(np.round(batch.rewards + efforts, 5)) == {-1, 0}
 
 
 def test_a_reward_in_hindsight_is_the_outermost_wrappers():

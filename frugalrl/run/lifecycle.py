@@ -235,6 +235,7 @@ class Lifecycle:
             run_dir, trusted = self.find_folder().path, self.args.trust_code
             self.episodes_go_on = self._objects.restore(run_dir, is_wanted, trusted)
         if not self.episodes_go_on:
+            say(f"New episodes start{'' if is_wanted else ', in new environments'}.")
             snapshots = self.progress.envs if self.all_envs[1:] else [self.progress.envs]
             for envs, snapshot in zip(self.all_envs, snapshots, strict=True):
                 envs.restart(snapshot, self.progress.step)
@@ -324,6 +325,8 @@ class Lifecycle:
         if self._saved:
             step = self._saved[0]
             error.add_note(f"The checkpoint of step {step:,} is whole; the run resumes from it.")
+        if faults.is_marked(error) and self._objects and self.progress.restarts:
+            error.add_note("If the saved environment is the cause, add --rebuild-seconds 0.")
         with suppress(OSError):
             self._write_summary(finished=False, digest=None)
             trace = credentials.hidden("".join(traceback.format_exception(error)))
