@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 from pathlib import Path
 
 import jax
@@ -48,6 +49,13 @@ def shared_compilations(tmp_path_factory):
     }.items():
         jax.config.update(name, value)
         os.environ[name.upper()] = str(value)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def with_the_signals_of_a_terminal():
+    """`nohup` and a shell's `&` have these ignored, and the scripts would inherit that."""
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True, scope="module")
