@@ -38,6 +38,8 @@ STEPS = {  # the warm-up, and about two seconds of learning on two cores
     "sac": 488,
     "sbeed": 10_240,
     "ppo-cartpole": 51_200,
+    "rainbow-laptop": 1_200,
+    "td7": 400,
 }
 WHY_STATES_DIFFER = {"a3c_pseudocount": "Its workers race"}
 FIGURES = {  # a field of Result: its heading and its format
@@ -59,10 +61,10 @@ class Pair(NamedTuple):
     release: Result
 
 
-def extract_release(folder: Path, commit: str = RELEASE) -> Path:
-    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, stdout=subprocess.PIPE)
+def extract_release(folder: Path) -> Path:
+    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, stdout=subprocess.PIPE)
     if archive.returncode:
-        sys.exit(f"git cannot read commit {commit} here. Give a copy of it as --release.")
+        sys.exit(f"git cannot read commit {RELEASE} here. Give a copy of it as --release.")
     folder.mkdir()
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
     return folder

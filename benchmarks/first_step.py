@@ -6,7 +6,6 @@ The note says when the first round ended, and which files were imported. After t
 of this file is in the way.
 """
 
-import importlib
 import json
 import runpy
 import sys
@@ -14,18 +13,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-import frugalrl
-
-
-def end_of_a_round() -> tuple[type, str]:
-    """The class and the name of the method that is called there."""
-    if "open_run" in frugalrl.__all__:
-        return importlib.import_module("frugalrl.run.lifecycle").Lifecycle, "end_round"
-    return frugalrl.Run, "record"
+from frugalrl.run.lifecycle import Lifecycle
 
 
 def note_first_round(note: Path) -> None:
-    owner, name = end_of_a_round()
+    owner, name = Lifecycle, "end_round"
     method = getattr(owner, name)
 
     def once(*given: Any, **named: Any) -> None:

@@ -5,8 +5,7 @@ python benchmarks/time_to_score.py --peers-python .venv-peers/bin/python
 The score is the mean of the last 20 training episodes. Every run starts with no compiled code. On
 the first seed all of a task's peers race, and the one that wins or gets furthest runs the others.
 `speed.py --help` says how to install the peers; add "gymnasium[box2d]". Finished runs are kept in
-the --out file, so a repeated command goes on. With --release, the first release races us to 18 on
-Pong too, which needs a clone.
+the --out file, so a repeated command goes on.
 """
 
 import argparse
@@ -21,12 +20,10 @@ from pathlib import Path
 from statistics import fmean, geometric_mean, median
 from typing import NamedTuple
 
-from against_release import extract_release
 from harness import PONG, ROOT, print_machine
 
 RETURN, EPISODES = "charts/episodic_return", 20
 OUR_LIMIT = 1800  # seconds
-RELEASE = "the first release"
 
 
 class Task(NamedTuple):
@@ -112,8 +109,7 @@ class Runs:
         if who not in task.peers and task.further_goal is not None:
             goals.append(task.further_goal)
         known = [Result(**fields) for fields in self._known.get(name, [])]
-        raced = known[-1:] if who == RELEASE else known[:1]
-        if not any(result.has_reached or result.seconds >= limit for result in raced):
+        if not any(result.has_reached or result.seconds >= limit for result in known[:1]):
             with tempfile.TemporaryDirectory() as folder:
                 command = self._command(task, who, seed, Path(folder))
                 known = watch(command, Path(folder), goals, limit)
@@ -127,9 +123,8 @@ class Runs:
         if who in task.peers:
             peer = str(ROOT / "benchmarks/zoo_peer.py")
             return [self._peers_python, peer, *who.split(), task.env_id, str(seed), run_dir]
-        code = extract_release(folder / "release", "aec0ea7") if who == RELEASE else ROOT
         script, *flags = f"{task.command} --env-id {task.env_id} --seed {seed}".split()
-        return [sys.executable, str(code / script), *flags, "--run-dir", run_dir]
+        return [sys.executable, str(ROOT / script), *flags, "--run-dir", run_dir]
 
 
 def median_seconds(results: list[Result]) -> float:
@@ -166,18 +161,6 @@ def measure(runs: Runs, name: str, seeds: list[int], cutoff: float, peer_seeds: 
     return theirs / ours
 
 
-def race_release(runs: Runs, task: Task, seeds: list[int], cutoff: float) -> None:
-    """To the further goal, by the same command."""
-    ours = median_seconds([runs.results(task, task.command, seed, OUR_LIMIT)[1] for seed in seeds])
-    limit, results = min(cutoff * ours, OUR_LIMIT), list[Result]()
-    for seed in seeds:
-        if sum(not result.has_reached for result in results) <= len(seeds) // 2:
-            results.append(runs.results(task, RELEASE, seed, limit)[1])
-    over = "over " * (median_seconds(results) == math.inf)
-    theirs = limit if over else median_seconds(results)
-    print(f"To {task.further_goal}: {ours:.0f} s, and {over}{theirs:.0f} s for {RELEASE}.")
-
-
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -191,9 +174,6 @@ def main(argv: list[str]) -> None:
     ]:
         meaning += "; one number for all tasks, or one for each"
         parser.add_argument(flag, type=kind, nargs="+", default=[default], help=meaning)
-    parser.add_argument(
-        "--release", type=float, metavar="CUTOFF", help="stop it at this multiple of our median"
-    )
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks/time_to_score.json"))
     options = parser.parse_args(argv)
     count = len(options.tasks)
@@ -210,8 +190,6 @@ def main(argv: list[str]) -> None:
     tasks = zip(options.tasks, *limits, strict=True)
     ratios = [measure(runs, name, options.seeds, *its_limits) for name, *its_limits in tasks]
     print(f"Geometric mean: at least {geometric_mean(ratios):.2f}x. Worst: {min(ratios):.2f}x.")
-    if options.release:
-        race_release(runs, TASKS["Pong"], options.seeds, options.release)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,6 @@ from frugalrl.compute import interrupts, xla_flags
 if TYPE_CHECKING:
     from frugalrl.cli.loading import load
     from frugalrl.cli.main import main
-    from frugalrl.compat import Run, call_once, evaluate_saved
     from frugalrl.compute.convolution import Conv
     from frugalrl.compute.periodic import every
     from frugalrl.compute.updates import jit_update
@@ -42,7 +41,6 @@ if TYPE_CHECKING:
 _NAMES = {
     "cli.loading": "load",
     "cli.main": "main",
-    "compat": "Run call_once evaluate_saved",
     "compute.convolution": "Conv",
     "compute.periodic": "every",
     "compute.updates": "jit_update",

@@ -113,9 +113,9 @@ class RunArgs(metaclass=_WithPresets):
 
     def __post_init__(self) -> None:
         credentials.remember(vars(self))
-        if source := value_of(self, "init_from"):  # a shell completes RUN to RUN/
-            object.__setattr__(self, "init_from", os.path.normpath(source))
-        if value_of(self, "export") is not None and self.evaluate is None:
+        if self.init_from:  # a shell completes RUN to RUN/
+            object.__setattr__(self, "init_from", os.path.normpath(self.init_from))
+        if self.export is not None and self.evaluate is None:
             raise UsageError("--export needs --evaluate, with the run whose policy it should write")
         for name, hint in get_type_hints(type(self), include_extras=True).items():
             value = getattr(self, name)
@@ -212,23 +212,10 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def redefined(args_type: type[RunArgs]) -> set[str]:
-    """A script of the first release may have its own use for a name that came later."""
-    if issubclass(args_type, AlgorithmArgs):
-        return set()
-    own, ours = args_type.__dataclass_fields__, RunArgs.__dataclass_fields__
-    return {name for name in ("device", "export", "init_from") if own[name] is not ours[name]}
-
-
-def value_of(args: RunArgs, name: str) -> Any:
-    """Of a flag of the library's. It is None if the script has taken that name."""
-    return None if name in redefined(type(args)) else getattr(args, name)
-
-
 def learning_settings(args: RunArgs) -> dict[str, Any]:
     """The flags that change what is learned."""
     shared = dataclasses.fields(ActorArgs if isinstance(args, ActorArgs) else RunArgs)
-    bookkeeping = {field.name for field in shared} - _LEARNING - redefined(type(args))
+    bookkeeping = {field.name for field in shared} - _LEARNING
     if isinstance(args, AlgorithmArgs):
         bookkeeping |= {"env_processes", "rebuild_seconds", "log_info"}
     if isinstance(args, OffPolicyArgs):

@@ -15,8 +15,8 @@ import numpy as np
 import pytest
 
 import dqn_atari
-from frugalrl.cli.main import evaluate_only
 from frugalrl.cli.settings import read_args
+from frugalrl.run import evaluation
 from frugalrl.run.lifecycle import Lifecycle
 from frugalrl.storage.checkpoints import Checkpoints
 
@@ -39,7 +39,7 @@ def train(flags, run_dir="run", script=dqn_atari):
 
 
 def evaluate(flags, script=dqn_atari):
-    evaluate_only(script.ALGORITHM, parse(flags, script))
+    evaluation.evaluate(script.ALGORITHM, parse(flags, script))
 
 
 @contextmanager
@@ -78,6 +78,14 @@ def edited_copy(source, *edits, name="mine.py"):
         text = text.replace(before, after)
     Path(name).write_text(text)
     return Path(name).resolve()
+
+
+def without_sample(script):
+    """A copy whose policy acts only as in an evaluation."""
+    plain = (
+        "_policy = policy\npolicy = lambda args, model, obs, key: _policy(args, model, obs, key)\n"
+    )
+    return edited_copy(script, ("ALGORITHM = ", f"{plain}ALGORITHM = "), name="plain.py")
 
 
 def spy_on_update(monkeypatch, spy, script=dqn_atari):

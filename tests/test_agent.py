@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import user_envs
-from helpers import ROOT, contents, edited_copy, evaluate, run_script
+from helpers import ROOT, contents, edited_copy, evaluate, run_script, without_sample
 from trained import CASES, SMALL, each_case, env_of, masks_of, run_of, short_run
 
 import dqn_atari
@@ -138,15 +138,16 @@ def test_a_run_is_loaded_with_the_code_that_trained_it(monkeypatch):
 
 
 @pytest.mark.parametrize("name", json.loads((RELEASE / "commands.json").read_text()))
-def test_a_run_of_the_first_release_loads_with_its_own_script_and_with_todays(name):
+def test_a_run_of_the_first_release_is_loaded_by_todays_script(name):
     (run,) = (RELEASE / "runs").glob(f"{name}__*")
     run = shutil.copytree(run, "run")
     env = gym.make(json.loads(Path("run/config.json").read_text())["settings"]["env_id"])
     own = frugalrl.load(run, trust_code=True)
     todays = frugalrl.load(run, script=ROOT / f"{name}.py", trust_code=True)
     np.testing.assert_allclose(play(own, env, 20), play(todays, env, 20), atol=1e-5)
+    plain = frugalrl.load(run, script=without_sample(ROOT / f"{name}.py"), trust_code=True)
     with pytest.raises(UsageError, match="no `sample` argument"):
-        play(own, env, 1, sample=False)
+        play(plain, env, 1, sample=False)
 
 
 def test_a_run_on_envpool_acts_in_gymnasium():

@@ -9,14 +9,11 @@ import psutil
 import pytest
 from gymnasium import spaces
 from helpers import (
-    ROOT,
     checkpoints,
     column,
     evaluate,
     parse,
-    run_script,
     spy_on_update,
-    stopped_at,
     summary,
     train,
     train_until,
@@ -219,15 +216,3 @@ def test_hindsight_gives_new_goals_and_is_refused_without_any(script, monkeypatc
     spy_on_update(monkeypatch, lambda batch, _: rewards.extend(batch.rewards), script)
     train(flags_for(script, "Reach", "--her"), script=script)
     assert np.mean(np.equal(rewards, 0)) > 0.1  # the goal is where that very step ended
-
-
-@pytest.mark.parametrize(
-    ("script", "env"),
-    [(dqn, "LastRow"), (dqn, "PictureAndVector"), (a3c, "LastRow"), (ddpg, "Reach")],
-)
-def test_a_run_of_the_first_release_keeps_seeing_what_it_saw(script, env):
-    """Its dicts stay one vector, and its pictures get no more padding."""
-    frozen = ROOT / f"tests/fixtures/release_1/scripts/{script.__name__}.py"
-    with stopped_at(240):
-        run_script(frozen, flags_for(script, env, "--run-dir run"))
-    assert summary(train("", script=script))["finished"]

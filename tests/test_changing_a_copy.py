@@ -111,14 +111,6 @@ def test_other_ways_out_of_the_loop_end_it_well_too(leaving):
     assert not Path("run/traceback.txt").exists()
 
 
-def test_a_break_in_a_script_of_the_first_release_leaves_a_checkpoint():
-    record = "            run.evaluate_if_due(policy, state.model)\n"
-    leave = "            if run.step == 328:\n                break\n"
-    script = edited_copy(RELEASE / "scripts/ddpg.py", (record, leave + record))
-    assert checkpoints(train(script, "ddpg"))[0].step == 328
-    assert summary(train(script, "ddpg"))["finished"]
-
-
 def test_a_break_waits_for_the_workers():
     script = copy_of("a3c_pseudocount", at_end_of_round("if run.step >= 200:", "    break"))
     run = train(script, "a3c_pseudocount", "--num-workers 3")

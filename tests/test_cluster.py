@@ -1,6 +1,5 @@
 """The parts of work on several machines that need no running Ray."""
 
-import runpy
 import shlex
 import socket
 import sys
@@ -16,7 +15,7 @@ import dqn_atari
 import sac
 import sweep
 import td3
-from frugalrl import TrainingRun, UsageError, compat, open_run
+from frugalrl import TrainingRun, UsageError, open_run
 from frugalrl.cluster import mirroring, shipping
 from frugalrl.run.actors import PlayerRecipe
 
@@ -97,7 +96,7 @@ def test_the_last_actor_has_the_spread_times_the_noise_of_the_first(script):
     flags = "--env-id Pendulum-v1 --hidden-sizes 4 --num-envs 200 --exploration-spread 0.01"
     args, recipe, deviations = parse(flags, script), recipe_of(script, flags), []
     for rank in (0, 1):
-        player = recipe(args, rank, None)
+        player = recipe(args, rank)
         with player._envs as envs:
             model = script.init_state(args, envs.describe()).model
             means = script.policy(args, model, envs.obs, None) / 2  # the bounds are -2 and 2
@@ -113,23 +112,10 @@ def test_dqn_s_actors_end_at_a_ladder_of_epsilons(end_e, ladder):
     flags = f"{CONST} --end-e {end_e} --exploration-spread 16"
     recipe, ends = recipe_of(dqn_atari, flags), []
     for rank in (0, 0.5, 1):
-        player = recipe(parse(flags), rank, None)
+        player = recipe(parse(flags), rank)
         with player._envs:
             ends.append(dqn_atari.epsilon_at(player._args, 10**9))
     assert ends == pytest.approx(ladder)
-
-
-def test_the_released_dqn_s_actors_still_learn_their_ranks():
-    released = runpy.run_path(str(ROOT / "tests/fixtures/release_1/scripts/dqn_atari.py"))
-    args = released["Args"](env_id="tiny_envs:Const-v0", mlp_sizes=(4,), exploration_spread=16)
-    with released["make_envs"](args, 1) as envs:
-        model = released["init_state"](args, envs.num_actions, envs.obs).model
-    ends = []
-    for rank in (0, 0.5, 1):
-        actor = compat._Player(released["make_actor"], args, rank, model)._actor
-        with actor.envs:
-            ends.append(actor.args.end_e)
-    assert ends == pytest.approx([0.005, 0.02, 0.08])
 
 
 def test_nodes_get_the_user_s_packages_with_their_data_and_no_installed_one(monkeypatch):

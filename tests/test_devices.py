@@ -5,7 +5,6 @@ import platform
 import re
 import subprocess
 import sys
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,7 +18,6 @@ from trained import CASES, short_run
 
 import frugalrl
 from frugalrl import UsageError, flags
-from frugalrl.cli.settings import read_args
 from frugalrl.compute import devices, machine
 from frugalrl.compute.updates import Update
 from frugalrl.run import policies
@@ -33,19 +31,6 @@ from frugalrl.run.algorithm import build_envs, policy_of
 def test_cleanrls_flags_name_the_device_and_it_is_no_part_of_a_run(typed, device):
     assert parse(typed).device == device
     assert flags.learning_settings(parse(typed)) == flags.learning_settings(parse())
-
-
-def test_a_script_of_the_first_release_keeps_its_own_flags_of_those_names():
-    @dataclass(frozen=True, kw_only=True)
-    class Args(frugalrl.RunArgs):
-        env_id: str = "Arm-v0"
-        total_timesteps: int = 1
-        device: str = "/dev/ttyUSB0"
-        cuda: bool = False
-
-    args = read_args(Args, {}, ["--cuda", "--device", "arm"])
-    assert (args.cuda, flags.value_of(args, "device")) == (True, None)
-    assert flags.learning_settings(args)["device"] == "arm"
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs a machine without a GPU")

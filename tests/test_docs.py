@@ -162,7 +162,9 @@ def anchors(page):
 
 
 @pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+    "page",
+    [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))],
+    ids=lambda page: page.name,
 )
 def test_every_relative_link_resolves(page):
     for link in re.findall(r"\]\((?!https?://)([^)\s]+)\)", prose(page)):

@@ -1,13 +1,15 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import tiny_script
 from helpers import CATCH, TINY, column, command, evaluate, parse, rows, train, video_frames
 
-from frugalrl import Run, UsageError, make_envs
+from frugalrl import UsageError, make_envs, open_run
 from frugalrl.run import evaluation
 from frugalrl.storage import trees
 
@@ -45,17 +47,16 @@ def test_short_games_are_not_favoured():
 
 
 def test_the_best_model_is_kept_and_the_last_one_too():
-    args = parse(
-        "--total-timesteps 3 --eval-interval 1 --eval-episodes 1 --save-model --run-dir run"
-    )
+    flags = dict(total_timesteps=3, eval_interval=1, eval_episodes=1, save_model=True)
+    args = tiny_script.Args(env_id="CartPole-v1", run_dir="run", **flags)
 
-    def balance(gain, obs, key):
+    def balance(args, gain, obs, key):
         return (gain * (obs[:, 2] + obs[:, 3]) > 0).astype(int)
 
-    with make_envs("CartPole-v1", 1, 0) as envs, Run(args, envs) as run:
-        for gain in np.array([0.0, 1.0, -1.0]):
-            run.record(envs.step([0]))
-            run.evaluate_if_due(balance, gain)
+    with open_run(args, replace(tiny_script.ALGORITHM, policy=balance)) as run:
+        for gain in np.array([9.0, 0.0, 1.0, -1.0]):  # the first is before any step
+            if run.keep_going(tiny_script.State(gain)):
+                run.count_steps(1)
     assert np.argmax(column("run", "eval/episodic_return")) == 1
     assert trees.load(Path("run/best_model.npz"), 0.0) == 1
     assert trees.load(Path("run/final_model.npz"), 0.0) == -1

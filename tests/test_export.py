@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
-from helpers import ROOT, edited_copy, run_script
+from helpers import ROOT, edited_copy, run_script, without_sample
 from trained import CASES, each_case, env_of, masks_of, run_of
 
 import frugalrl
@@ -68,7 +68,7 @@ def test_what_cannot_be_exported_is_refused_and_writes_nothing(capsys, monkeypat
     today, flags = ROOT / "dqn_atari.py", "--evaluate run --export a.onnx --trust-code"
     assert "needs --evaluate" in refusal(today, "--export a.onnx --total-timesteps 1")
     assert "ends in .onnx" in refusal(today, f"{flags} --export run/best_model.npz")
-    assert "draws random numbers" in refusal("run/dqn_atari.py", flags)
+    assert "draws random numbers" in refusal(without_sample(today), flags)
     on_host = edited_copy(today, ("q_values)(model, obs)", "q_values)(model, np.array(obs))"))
     assert "no NumPy function" in refusal(on_host, flags)
 

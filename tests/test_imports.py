@@ -10,7 +10,7 @@ from helpers import ROOT
 import frugalrl
 
 # Each may import only what stands before it.
-LAYERS = "credentials errors flags storage logs compute envs cluster run tools cli compat".split()  # noqa: SIM905
+LAYERS = "credentials errors flags storage logs compute envs cluster run tools cli".split()  # noqa: SIM905
 UPWARDS = {"frugalrl.envs.lookup.is_atari"}  # `Args` asks it, as its defaults differ on Atari
 SCRIPTS = [path for path in ROOT.glob("*.py") if path.stem not in ("replay", "sweep", "report")]
 OURS = {path.stem for path in ROOT.glob("*.py")}
@@ -36,7 +36,7 @@ def test_each_part_of_the_library_imports_only_those_below_it():
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
-def test_a_script_uses_no_other_script_and_only_todays_public_names(script):
+def test_a_script_uses_no_other_script_and_only_public_names(script):
     names = [name.split(".") for name in imports(script)]
     assert {package for package, *_ in names} & OURS <= {"replay"}
     used = {rest[0] for package, *rest in names if package == "frugalrl" and rest}
@@ -44,7 +44,7 @@ def test_a_script_uses_no_other_script_and_only_todays_public_names(script):
         if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "frugalrl":
             used.add(node.attr)
     assert "open_run" in used
-    assert used <= set(frugalrl.__all__) - {"Run", "call_once", "evaluate_saved"}
+    assert used <= set(frugalrl.__all__)
 
 
 def test_every_public_name_is_there():
@@ -54,7 +54,7 @@ def test_every_public_name_is_there():
 @pytest.mark.parametrize(
     ("program", "absent"),
     [
-        ("import ddpg; ddpg.frugalrl.main", "ray frugalrl.cluster frugalrl.tools frugalrl.compat"),
+        ("import ddpg; ddpg.frugalrl.main", "ray frugalrl.cluster frugalrl.tools"),
         ("import report; from frugalrl.tools.reports import writing", "jax"),
     ],
 )

@@ -1,12 +1,10 @@
 """--init-from: a new run that starts from another's weights and normalisers."""
 
-import json
-import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROOT, checkpoints, run_script, summary, train, train_until
+from helpers import checkpoints, summary, train, train_until
 from trained import CASES, SMALL, each_case, run_of, short_run
 
 import dqn_atari
@@ -89,12 +87,3 @@ def test_a_resume_needs_its_source_no_more():
     fresh = summary(Path("run").rename("gone"))["state_digest"]
     resumed = summary(train("", "stopped", sac))["state_digest"]
     assert resumed == summary(straight)["state_digest"] != fresh
-
-
-def test_a_script_of_the_first_release_has_the_flag_too(first_states):
-    release = ROOT / "tests/fixtures/release_1"
-    source = saved(shutil.copytree(*release.glob("runs/dqn_atari__*"), "old"))
-    flags = json.loads((release / "commands.json").read_text())["dqn_atari"]
-    run_script(release / "scripts/dqn_atari.py", f"{flags} --init-from old --run-dir new")
-    name = "model/params/params/Dense_0/kernel"
-    np.testing.assert_array_equal(first_states["new"][name], source[name])

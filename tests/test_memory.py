@@ -18,7 +18,7 @@ LARGE = "--env-id tiny_envs:LargeScreen-v0 --num-envs 1"
 def plan(flags):
     args = parse(flags)
     with build_envs(dqn_atari.make_envs, args, 1, args.seed) as envs:
-        workload = planning.ScriptWorkload(dqn_atari.ALGORITHM, args, envs.describe())
+        workload = planning.Workload(dqn_atari.ALGORITHM, args, envs.describe())
         return planning.Planner(memory.Room(Path("run")), envs, 1).plan(workload, envs)
 
 

@@ -156,8 +156,8 @@ def test_an_edited_script_trains_through_a_hung_actor_a_lost_node_and_a_kill(clu
     assert ended["updates"] == pytest.approx((ended["global_step"] - 64) / 8, abs=1)
 
 
-def test_a_script_of_the_first_release_trains_with_actors_under_uv(cluster, start):
-    shutil.copy(ROOT / "tests/fixtures/release_1/scripts/dqn_atari.py", "released.py")
+def test_a_script_of_the_last_release_trains_with_actors_under_uv(cluster, start):
+    shutil.copy(*ROOT.glob("tests/fixtures/release_2/runs/*Pong*/dqn_atari.py"), "released.py")
     flags = (
         f"--env-id CartPole-v1 {TINY} --total-timesteps 640 --eval-interval 0 --chunk-steps 4 "
         f"--num-actors 1 --ray-address {namespaces.ADDRESS} --run-dir out"

@@ -1,4 +1,4 @@
-"""What users copied from the first release, and stored with it. Never remake these fixtures."""
+"""What users stored with the first release. Never remake these fixtures."""
 
 import csv
 import json
@@ -14,23 +14,18 @@ from helpers import (
     ROOT,
     checkpoints,
     column,
-    edited_copy,
     run_script,
-    stopped_at,
     summary,
 )
 
+import frugalrl
 import report
+from frugalrl import UsageError
 from frugalrl.run.lifecycle import Lifecycle
 from frugalrl.storage import trees
 
 RELEASE = ROOT / "tests/fixtures/release_1"
 COMMANDS = json.loads((RELEASE / "commands.json").read_text())  # each run was stopped at 360 of 480
-ONE_WORKER = {"a3c_pseudocount": "--num-workers 1"}  # threads race
-
-
-def frozen(name):
-    return RELEASE / "scripts" / f"{name}.py"
 
 
 def today(name):
@@ -42,50 +37,8 @@ def stored(name, to=None):
     return Path(shutil.copytree(run, to or Path("runs") / run.name))
 
 
-def assert_same_state(name):
-    if name != "sbeed":
-        assert summary("today")["state_digest"] == summary("frozen")["state_digest"]
-        return
-    # Its running moments are now compiled apart, and the tests' XLA flags then round differently.
-    ours, theirs = (np.load(checkpoints(run)[0].path / "state.npz") for run in ("today", "frozen"))
-    assert ours.files == theirs.files
-    for array in ours:
-        np.testing.assert_allclose(ours[array], theirs[array], rtol=1e-4, atol=1e-5)
-
-
 def last_json(capsys):
     return json.loads(capsys.readouterr().out.splitlines()[-1])
-
-
-@pytest.mark.parametrize("name", COMMANDS)
-def test_a_frozen_script_trains_stops_and_resumes(name):
-    with stopped_at(300):
-        run_script(frozen(name), COMMANDS[name])
-    (run,) = Path("runs").iterdir()
-    stopped = summary(run)
-    run_script(frozen(name), COMMANDS[name])
-    assert (stopped["finished"], summary(run)["finished"]) == (False, True)
-    assert summary(run)["updates"] > stopped["updates"] > 0
-    assert column(run, "charts/restarts") == [1]
-    assert len(column(run, "eval/episodic_return")) == 2
-
-
-@pytest.mark.parametrize("name", COMMANDS)
-def test_a_frozen_script_finds_its_stored_run_by_the_same_command(name):
-    run = stored(name)
-    run_script(frozen(name), COMMANDS[name])
-    assert list(Path("runs").iterdir()) == [run]
-    assert summary(run)["finished"]
-
-
-@pytest.mark.parametrize("name", COMMANDS)
-def test_a_stored_run_plays_alike_in_todays_script_and_its_own(name, capsys):
-    run = stored(name)
-    run_script(run / f"{name}.py", f"--evaluate {run} --eval-episodes 20 --trust-code")
-    own = last_json(capsys)
-    run_script(today(name), f"--evaluate {run} --eval-episodes 20 --trust-code")
-    assert last_json(capsys) == own
-    assert len(set(own["returns"])) > 1
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -106,25 +59,38 @@ def test_a_stored_run_opens_whole_in_todays_script_and_goes_on(name, monkeypatch
     assert len(column(run, "eval/episodic_return")) == 2
 
 
-@pytest.mark.parametrize("name", ["ppo_continuous", "ddpg", "td3", "sac", "sbeed"])
-def test_a_stored_run_ends_alike_in_todays_script_and_the_frozen_one(name):
-    """So the replay, the half-filled rollout, the noise and the generators have all come over."""
-    run_script(frozen(name), f"{COMMANDS[name]} --run-dir {stored(name, 'frozen')}")
-    run_script(today(name), f"{COMMANDS[name]} --run-dir {stored(name, 'today')}")
-    assert_same_state(name)
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_stored_run_is_evaluated(name, capsys):
+    run_script(today(name), f"--evaluate {stored(name)} --eval-episodes 20 --trust-code")
+    assert len(set(last_json(capsys)["returns"])) > 1
 
 
-def test_a3c_takes_its_stored_workers_and_density_models_over():
-    with stopped_at(300):
-        run_script(frozen("a3c_pseudocount"), f"{COMMANDS['a3c_pseudocount']} --num-workers 1")
-    (run,) = Path("runs").iterdir()
-    for script, folder in [(frozen, "frozen"), (today, "today")]:
-        shutil.copytree(run, folder)
-        run_script(script("a3c_pseudocount"), f"--run-dir {folder}")
-    assert summary("today")["state_digest"] == summary("frozen")["state_digest"]
-    assert column("today", "charts/bonus")[-1] == pytest.approx(
-        column("frozen", "charts/bonus")[-1], rel=0.2
-    )
+@pytest.mark.parametrize("name", ["ppo_continuous", "a3c_pseudocount"])
+def test_the_half_filled_rollout_and_the_density_models_come_over(name, monkeypatch):
+    run, opened = stored(name), []
+    files = set(checkpoints(run)[0].path.glob("*.npz"))
+    files -= {path for path in files if path.stem in ("state", "replay", "best_model")}
+    theirs = [array for path in files for array in np.load(path).values()]
+
+    def open_only(life):
+        for store in life.saver._stores.keys() & {"actor", "rollout", "workers"}:
+            life.saver._stores[store].save(Path("opened.npz"))
+            opened.extend(np.load("opened.npz").values())
+        return False
+
+    monkeypatch.setattr(Lifecycle, "keep_going", open_only)
+    run_script(today(name), f"--run-dir {run} --trust-code")
+    learned = [array for array in theirs if array.ndim and array.dtype.kind in "if" and array.any()]
+    assert learned
+    assert all(any(np.array_equal(array, ours) for ours in opened) for array in learned)
+
+
+def test_an_edited_scripts_run_says_how_to_go_on():
+    script = (run := stored("sac")) / "sac.py"
+    script.write_text(script.read_text() + "EDITED = True\n")
+    with pytest.raises(UsageError, match="Port it"):
+        frugalrl.load(run, trust_code=True)
+    assert frugalrl.load(run, script=today("sac"), trust_code=True).model
 
 
 def test_all_stored_runs_appear_in_a_report(monkeypatch):
@@ -137,41 +103,6 @@ def test_all_stored_runs_appear_in_a_report(monkeypatch):
     assert len(table) == len(COMMANDS)
     assert all(np.isfinite(float(row["score"])) for row in table)
     assert all(name in Path("report/report.html").read_text("utf-8") for name in COMMANDS)
-
-
-@pytest.mark.parametrize("name", [name for name in COMMANDS if name != "dqn_atari"])
-def test_todays_script_learns_the_weights_of_the_frozen_one(name):
-    flags = f"{COMMANDS[name]} {ONE_WORKER.get(name, '')}"
-    run_script(frozen(name), f"{flags} --run-dir frozen")
-    run_script(today(name), f"{flags} --run-dir today")
-    assert_same_state(name)
-    assert column("today", "charts/episodic_return") == column("frozen", "charts/episodic_return")
-
-
-def test_todays_dqn_differs_from_the_frozen_one_only_in_when_it_first_samples():
-    """The frozen one measures the pixels and draws its first batch a round earlier."""
-    fit = "state = state.replace(model=fit_pixel_statistics(args, state.model, replay))"
-    collect = "            replay.add_steps(actors.collect(state.model))\n"
-    earlier = (
-        "            if run.step == args.learning_starts:\n"
-        f"                {fit}\n"
-        "                replay.draw_ahead(1, beta)\n"
-    )
-    copy = edited_copy(
-        today("dqn_atari"),
-        (fit, "pass"),
-        (collect, earlier + collect),
-        ("batches(updates_due, beta=beta)", "batches(updates_due, beta=next_beta)"),
-        (
-            "            updates_due =",
-            "            next_beta = linear_schedule(args.priority_beta, 1, 480, run.step)\n"
-            "            updates_due =",
-        ),
-    )
-    flags = f"{COMMANDS['dqn_atari']} --target-network-frequency 50"
-    run_script(frozen("dqn_atari"), f"{flags} --run-dir frozen")
-    run_script(copy, f"{flags} --run-dir today")
-    assert summary("today")["state_digest"] == summary("frozen")["state_digest"]
 
 
 def test_replay_py_alone_runs_the_example_of_the_released_page():

@@ -16,7 +16,6 @@ from helpers import (
     column,
     command,
     contents,
-    parse,
     rows,
     start,
     summary,
@@ -27,7 +26,7 @@ from helpers import (
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import dqn_atari
-from frugalrl import Run, UsageError, make_envs
+from frugalrl import UsageError, make_envs
 from frugalrl.run import evaluation
 from frugalrl.storage import trees
 
@@ -187,11 +186,7 @@ def test_a_foreign_folder_is_refused_and_left_alone(name):
     assert contents("run") == {Path("run", name): b'{"lr": 3}'}
 
 
-def test_any_state_and_the_attributes_of_a_store_come_back_as_they_were():
-    class Noise:
-        def __init__(self, seed):
-            self.level, self.rng, self.name = float(seed), np.random.default_rng(seed), f"{seed}"
-
+def test_any_state_comes_back_as_it_was():
     def state_of(seed):
         return {
             "key": jax.random.key(seed),
@@ -201,15 +196,9 @@ def test_any_state_and_the_attributes_of_a_store_come_back_as_they_were():
             "best": -np.inf,
         }
 
-    args = parse("--total-timesteps 2 --run-dir run")
-    with make_envs("CartPole-v1", 1, 0) as envs:
-        for seed in (1, 2):
-            with Run(args, envs) as run:
-                state = run.restore(state_of(seed), noise=(noise := Noise(seed)))
-                run.record(envs.step([0]))
-                run.keep_going(state)
-        with pytest.raises(UsageError, match="new_field is absent"), Run(args, envs) as run:
-            run.restore(state | {"new_field": 0})
+    trees.save(path := Path("state.npz"), state_of(1))
+    state = trees.load(path, state_of(2))
     assert trees.digest(state) == trees.digest(state_of(1))
     assert jax.tree.map(type, state) == jax.tree.map(type, state_of(1))
-    assert (noise.level, noise.rng.random(), noise.name) == (1, Noise(1).rng.random(), "2")
+    with pytest.raises(UsageError, match="new_field is absent"):
+        trees.load(path, state | {"new_field": 0})

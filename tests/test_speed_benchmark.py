@@ -8,7 +8,6 @@ import against_release
 import pytest
 import speed
 import time_to_score
-from helpers import ROOT
 
 
 def test_costs_add_up_on_a_cpu_and_overlap_elsewhere():
@@ -33,10 +32,9 @@ def test_it_prints_a_row_and_writes_every_round(monkeypatch, capsys):
     assert f"{sum(case['script']) / 2:,.0f}" in capsys.readouterr().out
 
 
-def test_every_case_of_a_released_script_is_measured_against_the_release_too():
-    scripts = {path.stem for path in (ROOT / "tests/fixtures/release_1/scripts").iterdir()}
-    released = {name for name, case in speed.CASES.items() if case.script in scripts}
-    assert released <= against_release.STEPS.keys() <= speed.CASES.keys()
+def test_every_script_of_the_benchmark_is_measured_against_the_release_too():
+    scripts = {speed.CASES[name].script for name in against_release.STEPS}
+    assert scripts == {case.script for case in speed.CASES.values()}
 
 
 def test_a_ratio_to_the_release_is_the_median_of_the_pairs_ratios():
@@ -80,18 +78,3 @@ def test_the_time_to_a_score_is_set_against_the_faster_peers_median(
     monkeypatch.setitem(time_to_score.TASKS, "task", task)
     time_to_score.measure(Known(), "task", [0, 1, 2], cutoff, peer_seeds=3)
     assert cells in capsys.readouterr().out
-
-
-@pytest.mark.parametrize(("cutoff", "theirs"), [(10, "and 70 s"), (2, "and over 40 s")])
-def test_the_release_races_to_the_further_goal(cutoff, theirs, capsys):
-    seconds = {"ours": [10, 20, 90], time_to_score.RELEASE: [70, 30, 100]}
-
-    class Known:
-        def results(self, task, who, seed, limit):
-            needed = seconds[who][seed]
-            further = time_to_score.Result(min(needed, limit), needed <= limit, 1, 0)
-            return [time_to_score.Result(1, True, 1, 0), further]
-
-    task = time_to_score.Task("Task-v0", 1, "ours", (), further_goal=2)
-    time_to_score.race_release(Known(), task, [0, 1, 2], cutoff)
-    assert f"To 2: 20 s, {theirs} for" in capsys.readouterr().out

@@ -1,13 +1,10 @@
 import os
-import runpy
 from pathlib import Path
 
 import jax
-import numpy as np
 from helpers import ENVIRONMENT, ROOT, command, summary
 
 import ddpg
-import frugalrl
 from frugalrl.run.algorithm import jitted_init
 from frugalrl.storage import trees
 
@@ -42,13 +39,3 @@ def test_the_first_state_has_the_weights_of_a_fully_optimised_call(monkeypatch):
     jitted_init.cache_clear()
     quick = jitted_init(ddpg.init_state, args, spec)()
     assert trees.digest(quick) == trees.digest(full())
-
-
-def test_call_once_gives_the_weights_of_a_fully_optimised_call(monkeypatch):
-    released = runpy.run_path(str(ROOT / "tests/fixtures/release_1/scripts/ddpg.py"))
-    args, init_state = released["Args"](hidden_sizes=(4,)), released["init_state"]
-    arrays = np.ones((2, 3), "f"), np.ones((2, 1), "f")
-    full = init_state.lower(args, *arrays).compile(FULLY_OPTIMISED)
-    monkeypatch.delenv("XLA_FLAGS")
-    quick = frugalrl.call_once(init_state, args, *arrays)
-    assert trees.digest(quick) == trees.digest(full(*arrays))

@@ -1,4 +1,4 @@
-"""Run folders and copied scripts of earlier versions keep working. Never remake these fixtures."""
+"""Run folders of earlier versions keep working. Never remake these fixtures."""
 
 import json
 import shutil
@@ -14,11 +14,11 @@ from helpers import (
     contents,
     evaluate,
     rows,
-    run_script,
     summary,
     train,
 )
 
+import frugalrl
 from frugalrl import TrainingRun, UsageError
 from frugalrl.storage import trees
 
@@ -33,13 +33,10 @@ def stored(name):
 
 
 @pytest.mark.parametrize("name", ["format_1", "format_1_without_checkpoints"])
-def test_the_best_model_plays_alike_in_todays_script_and_the_runs_own(name, capsys):
-    run, flags = stored(name), "--evaluate run --eval-episodes 30 --trust-code"
-    evaluate(flags)
-    today = json.loads(capsys.readouterr().out.splitlines()[-1])
-    run_script(run / "dqn_atari.py", flags)
-    assert today == json.loads(capsys.readouterr().out.splitlines()[-1])
-    assert today["lengths"] == [4] * 30
+def test_the_best_model_plays(name, capsys):
+    evaluate(f"--evaluate {stored(name)} --eval-episodes 30 --trust-code")
+    assert json.loads(capsys.readouterr().out.splitlines()[-1])["lengths"] == [4] * 30
+    assert frugalrl.load("run", trust_code=True).model
 
 
 def test_format_1_opens_whole_and_resumes(monkeypatch):
@@ -70,9 +67,9 @@ def test_format_1_opens_whole_and_resumes(monkeypatch):
     assert len(column(run, "eval/episodic_return")) == 2
 
 
-def test_format_1_resumes_in_its_own_script_from_its_older_checkpoint():
+def test_format_1_resumes_from_its_older_checkpoint():
     run = stored("format_1")
-    run_script(run / "dqn_atari.py", f"{FLAGS} --run-dir run --resume-from 280")
+    train(f"{FLAGS} --resume-from 280")
     assert [checkpoint.step for checkpoint in checkpoints(run)] == [480, 280, 360]
     assert len(rows(run, "charts/episodic_return")) == 8 * (35 // 4 + 25 // 4)
 
@@ -84,22 +81,3 @@ def test_a_run_without_checkpoints_is_left_as_it_is(capsys):
     with pytest.raises(UsageError, match="has no checkpoints"):
         train(f"{FLAGS} --total-timesteps 960")
     assert contents("run") == before | {Path("run/.lock"): b""}
-
-
-def test_a_script_that_never_calls_restore_gets_a_new_folder_each_time(capsys):
-    script = stored("format_1_without_checkpoints") / "dqn_atari.py"
-    run_script(script, f"{FLAGS} --dry-run")
-    assert not Path("runs").exists()
-    for _ in range(2):
-        run_script(script, FLAGS)
-    first, second = sorted(Path("runs").iterdir())
-    assert second.name == f"{first.name}-2"
-    assert summary(first)["state_digest"] == summary(second)["state_digest"]
-    # Today's DQN first samples a round later; test_release.py holds it to the released one.
-    run_script(
-        ROOT / "tests/fixtures/release_1/scripts/dqn_atari.py", f"{FLAGS} --run-dir released"
-    )
-    assert summary(first)["state_digest"] == summary("released")["state_digest"]
-    with pytest.raises(SystemExit, match="2"):
-        run_script(script, f"{FLAGS} --run-dir {first}")
-    assert "already holds" in capsys.readouterr().err

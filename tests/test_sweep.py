@@ -46,7 +46,7 @@ def checked(line, script=tiny_script):
     combinations = grid.combinations(axes, options.seeds)
     request = checking.Request("out", fixed, list(axes), combinations, options.seeds)
     Path("request").write_text(json.dumps(request._asdict()))
-    plan = script.train if script is tiny_script else partial(plan_only, script.ALGORITHM)
+    plan = partial(plan_only, script.ALGORITHM)
     checking.answer("request", partial(read_args, script.Args, {}), plan)
     answer = json.loads(Path("request").read_text())
     return [checking.Planned(*run) for run in answer["runs"]], answer["problems"]

@@ -4,14 +4,11 @@ import itertools
 import os
 import sys
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 from frugalrl.cli import settings, training_code
-from frugalrl.cli.main import evaluate_only
 from frugalrl.errors import UsageError
 from frugalrl.flags import RunArgs, flag
 from frugalrl.run import evaluation
@@ -48,7 +45,7 @@ def load(
             raise UsageError(f"load: there is no script {path}. Name one with script=")
         module = _imported(path)
         args = settings.read_args(_args_type(module), {}, argv)
-        trained = evaluation.ask_for_trained(_evaluate(module), args)
+        trained = evaluation.load_trained(_algorithm(module), args)
     return Agent(trained, args.seed if seed is None else seed)
 
 
@@ -69,10 +66,8 @@ def _args_type(module: types.ModuleType) -> type[RunArgs]:
     return own[-1] if own else module.Args
 
 
-def _evaluate(module: types.ModuleType) -> Callable[[Any], object]:
+def _algorithm(module: types.ModuleType) -> Algorithm:
     algorithms = [value for value in vars(module).values() if isinstance(value, Algorithm)]
-    if algorithms:
-        return partial(evaluate_only, getattr(module, "ALGORITHM", algorithms[-1]))
-    if hasattr(module, "evaluate"):  # as in the first release
-        return module.evaluate
-    raise UsageError(f"load: {module.__file__} must define its ALGORITHM outside any function")
+    if not algorithms:
+        raise UsageError(f"load: {module.__file__} must define its ALGORITHM outside any function")
+    return getattr(module, "ALGORITHM", algorithms[-1])

@@ -12,7 +12,7 @@ from typing import Any, get_type_hints
 import tyro
 
 from frugalrl.errors import UsageError
-from frugalrl.flags import AlgorithmArgs, ArgsT, flag, redefined, whole_number
+from frugalrl.flags import AlgorithmArgs, ArgsT, flag, whole_number
 
 _CLEANRL_NAMES = {
     "--cuda": "--device=gpu",
@@ -60,7 +60,7 @@ def parse(args_type: type[ArgsT], defaults: Mapping[str, Any], argv: Sequence[st
     texts = {flag(name) for name, hint in hints.items() if _is_list_of_texts(hint)}
     argv = _unfold_texts(argv, texts)
     argv = _unfold_lists(_fold_switches(argv, switches), lists)
-    if "cuda" not in hints and "device" not in redefined(args_type):
+    if "cuda" not in hints:
         argv = [_CLEANRL_NAMES.get(word, word) for word in _fold_switches(argv, {"--cuda"})]
     for name in ("env_kwargs", "env_wrappers", "log_info"):
         argv = _gather(argv, flag(name))

@@ -133,11 +133,10 @@ def _kept(args_type: type[RunArgs], stored: Mapping[str, Any]) -> dict[str, Any]
     """The stored values, and for each flag that the run never knew, the one it had in effect."""
     values = flags.former_values(args_type)
     shown = credentials.hidden_settings(values)
-    per_command = flags.PER_COMMAND - flags.redefined(args_type)
     for name in {field.name for field in dataclasses.fields(args_type)} & stored.keys():
         # A default such as a Path is stored as text, and is better taken as it stands.
         is_default = name in values and config.as_stored(shown[name]) == stored[name]
-        if name not in per_command and not is_default:
+        if name not in flags.PER_COMMAND and not is_default:
             values[name] = stored[name]
     return values
 

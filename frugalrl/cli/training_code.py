@@ -18,7 +18,7 @@ from frugalrl.cli.exits import exit_statuses
 from frugalrl.errors import warn
 from frugalrl.flags import RunArgs
 from frugalrl.logs.terminal import say
-from frugalrl.storage import code, config, folder, models, trust
+from frugalrl.storage import code, config, folder, models, trust, upgrading
 from frugalrl.storage.fingerprints import fingerprint
 
 _is_playing = ContextVar("is_playing", default=False)
@@ -30,6 +30,7 @@ def script_of(evaluated: str, trusted: bool) -> Iterator[Path]:
     run_dir, model = folder.locate_model(evaluated)
     described = config.read(run_dir, "load:")
     kept = code.of_model(run_dir, described, models.notes_of(model).code)
+    kept = kept._replace(script=upgrading.script_that_runs(kept.script, trust.HOME))
     folders = trust.users_folders(run_dir, described, kept, trusted)
     with ExitStack() as stack:
         # The originals serve while they are as they were, because data files may lie beside them.
@@ -59,11 +60,12 @@ def plays_instead(args: RunArgs, argv: list[str]) -> bool:
     run_dir, model = folder.locate_model(evaluated)
     described = config.read(run_dir, "--evaluate")
     theirs = code.fingerprints_of_model(run_dir, described, models.notes_of(model).code)
+    if any(upgrading.is_of_first_release(x) for x in code.scripts_with(run_dir, theirs[""])):
+        return False
     ours = now.fingerprints()
     modules = [name for name in ours if name and theirs.get(name, ours[name]) != ours[name]]
     changed = [now.script.name] * (ours[""] != theirs[""]) + modules
-    # Scripts of the first release lack flags that today's have.
-    is_later_version = now.script.name == described["script"] and "modules" in described
+    is_later_version = now.script.name == described["script"]
     names_environment = changed == modules and "env_id" in parsing.named_flags(argv)
     if changed and is_later_version and not (names_environment or _is_playing.get()):
         say(

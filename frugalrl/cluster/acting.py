@@ -15,9 +15,9 @@ from frugalrl.envs import Episode
 from frugalrl.errors import UsageError, explanation
 from frugalrl.flags import ActorArgs
 
-# From args, the actor's rank and a model. What it makes has `play(model, step)`, which returns a
+# From args and the actor's rank. What it makes has `play(model, step)`, which returns a
 # step of the environments, its number of rows, and the games that ended.
-MakePlayer = Callable[[Any, float, Any], Any]
+MakePlayer = Callable[[Any, float], Any]
 
 
 class Setup(NamedTuple):
@@ -104,7 +104,7 @@ class Collector:
 
         chunk = self._setup.pack(steps(), length * rows)
         idle, self._rested_since = started - (self._rested_since or started), time.monotonic()
-        statistics: Any = getattr(self._player, "statistics", dict)()
+        statistics = self._player.statistics()
         return Delivery(chunk, episodes, self._rested_since - started, idle, statistics)
 
     def _build(self, script: str | None, setup: bytes, rank: float, seed: int) -> None:
@@ -117,4 +117,4 @@ class Collector:
         self._setup: Setup = Unpickler(io.BytesIO(setup)).load()
         self._model = jax.device_put(self._setup.model)
         args = dataclasses.replace(self._setup.args, seed=seed)
-        self._player = self._setup.make_player(args, rank, self._model)
+        self._player = self._setup.make_player(args, rank)

@@ -104,7 +104,7 @@ class Fleet:
         self._members = [self._launch(index, 0) for index in range(args.num_actors)]
         self._placing_ends: float | None = time.monotonic() + args.ray_timeout
 
-    def wait(self, is_told_to_stop: Callable[[], bool]) -> bool:
+    def _wait(self, is_told_to_stop: Callable[[], bool]) -> bool:
         """Until `collect` has a round to give. False if the run is to stop first."""
         with timed("actors"):
             while self._placing_ends or not (self._arrived or self._rounds_in > self._rounds_out):
@@ -113,8 +113,8 @@ class Fleet:
                 self._listen(_POLL_SECONDS)
         return True
 
-    def collect(self, model: Any, is_told_to_stop: Callable[[], bool] = lambda: False) -> Arrivals:
-        if not self.wait(is_told_to_stop):
+    def collect(self, model: Any, is_told_to_stop: Callable[[], bool]) -> Arrivals:
+        if not self._wait(is_told_to_stop):
             return Arrivals()
         args, rounds, chunks = self._args, 1, []
         if args.free_actors or self._rounds_in == self._rounds_out:

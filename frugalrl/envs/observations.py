@@ -154,15 +154,15 @@ class Observer:
             size = request.frame_size if spec.kind == "picture" else None  # cells have no mean
             if spec.kind == "vector" or not screens.is_picture(spec.shape) or not (size or stack):
                 continue
-            is_first_release = not request.structured and request.channels == "auto"
+            is_unstructured = not request.structured and request.channels == "auto"
             channels_first = spec.channel_axes == (0,)
-            if is_first_release:
+            if is_unstructured:
                 channels_first = screens.has_channels_first(spec.shape)
             leaf.frames = screens.Frames(size, stack, channels_first)
             leaf.example = leaf.frames.start(leaf.example)
             shape = leaf.example.shape[1:]
             axes = (0,) * bool(stack) + (len(shape) - 1,) * (len(spec.shape) == 3)
-            if is_first_release:
+            if is_unstructured:
                 axes = kinds.channel_axes(shape, "auto", structured=False)
             leaf.spec = dataclasses.replace(
                 spec, shape=shape, stacked=bool(stack), channel_axes=axes

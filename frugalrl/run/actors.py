@@ -43,7 +43,7 @@ class PlayerRecipe:
     spread: Mapping[str, float]
     statistics: Statistics  # that the wrappers start from
 
-    def __call__(self, args: Any, rank: float, model: Any) -> Player:
+    def __call__(self, args: Any, rank: float) -> Player:
         """`rank` goes from 0 for the first actor to 1 for the last."""
         own = {
             name: min(getattr(args, name) * factor**rank, flags.highest_value(args, name))

@@ -29,7 +29,7 @@ class Agent:
         self._remembers = self._translator.stacks_frames or self._policy.remembers()
         self._takes_sample = takes_sample(self._policy.act)
         self._starts: np.ndarray | None = None  # None before a first batch, of any size
-        self._statistics, self._normalizer = trained.statistics, trained.envs.normalizer()
+        self._statistics, self._normalizer = trained.notes.statistics, trained.envs.normalizer()
 
     def act(self, obs: Any, masks: Any = None, *, sample: bool | None = None) -> np.ndarray:
         """The environment's actions, for a vector environment's batch or a list of observations.

@@ -5,7 +5,6 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,11 +14,10 @@ import numpy as np
 from frugalrl.compute import machine
 from frugalrl.envs import Envs, Episode
 from frugalrl.envs.request import Playing
-from frugalrl.envs.wrappers import Statistics
 from frugalrl.errors import UsageError
-from frugalrl.flags import RunArgs
 from frugalrl.logs import video
 from frugalrl.run import policies
+from frugalrl.run.algorithm import Algorithm, build_envs, jitted_init, policy_of
 from frugalrl.storage import folder, models, trees
 from frugalrl.storage.models import Notes
 
@@ -33,26 +31,21 @@ _NO_NOTES = Notes(statistics={})
 
 
 class Trained(NamedTuple):
-    envs: Envs  # one, and closed
+    envs: Envs  # one, and closed, as some simulators can be open only once
     policy: Policy
     model: Any
-    statistics: Statistics  # of the wrappers
+    notes: Notes
 
 
-_asked: ContextVar[list[Trained] | None] = ContextVar("asked", default=None)
-
-
-def ask_for_trained(evaluate: Callable[[Any], object], args: RunArgs) -> Trained:
-    """What a script's `evaluate` would play. Scripts of the first release tell it no other way."""
-    answers: list[Trained] = []
-    token = _asked.set(answers)
-    try:
-        evaluate(args)
-    finally:
-        _asked.reset(token)
-    if not answers:
-        raise UsageError("the script's `evaluate` must call frugalrl.evaluate_saved")
-    return answers[0]
+def load_trained(algorithm: Algorithm, args: Any) -> Trained:
+    """The model that --evaluate names."""
+    _, path = folder.locate_model(args.evaluate)
+    notes = models.notes_of(path)
+    options = {"playing": Playing(notes.statistics), "processes": 0}
+    with build_envs(algorithm.make_envs, args, 1, args.seed, **options) as envs:
+        untrained = jitted_init(algorithm.init_state, args, envs.describe())().model
+    model = jax.device_put(trees.load(path, untrained))
+    return Trained(envs, policy_of(algorithm, args), model, notes)
 
 
 def step_keys(seed: tuple[int, ...]) -> Iterator[jax.Array]:
@@ -118,19 +111,12 @@ def describe_cut(cut: int, episodes: list[Episode]) -> str:
     )
 
 
-def evaluate_saved(args: RunArgs, envs: Envs, policy: Policy, untrained_model: Any) -> None:
-    """Play the model that `--evaluate` names, and print the result as a line of JSON."""
-    if args.evaluate is None or args.eval_episodes == 0:
-        raise UsageError("--evaluate needs a run's folder, and --eval-episodes of 1 or more")
+def evaluate(algorithm: Algorithm, args: Any) -> None:
+    """Play the model that --evaluate names, and print the result as a line of JSON."""
+    if args.eval_episodes == 0:
+        raise UsageError("--evaluate needs --eval-episodes of 1 or more")
     run_dir, model_path = folder.locate_model(args.evaluate)
-    model = jax.device_put(trees.load(model_path, untrained_model))
-    notes = models.notes_of(model_path)
-    if (answers := _asked.get()) is not None:
-        if notes.statistics:
-            envs = envs.remake(1, args.seed, playing=Playing(notes.statistics), processes=0)
-            envs.close()
-        answers.append(Trained(envs, policy, model, notes.statistics))
-        return
+    envs, policy, model, notes = load_trained(algorithm, args)
     video_path = None
     if args.capture_video:
         check_rendering(envs)

@@ -13,7 +13,7 @@ from frugalrl import credentials, errors
 from frugalrl.compute.stopping import Stopper
 from frugalrl.envs import Envs, Episode, faults
 from frugalrl.errors import UsageError
-from frugalrl.flags import RunArgs, flag, spelled, stored_settings, value_of
+from frugalrl.flags import AlgorithmArgs, flag, spelled, stored_settings
 from frugalrl.logs import timing, tracking
 from frugalrl.logs.output import forgiving_output
 from frugalrl.logs.recorder import Recorder
@@ -39,13 +39,11 @@ class Lifecycle:
     evaluator: Evaluator
     _speedometer: Speedometer
 
-    def __init__(self, args: RunArgs, all_envs: Sequence[Envs]) -> None:
+    def __init__(self, args: AlgorithmArgs, all_envs: Sequence[Envs]) -> None:
         self.args, self.all_envs = args, all_envs
         self.progress = Progress()
         self.clock = timing.Clock()
         self.stopper = Stopper(args.max_seconds)
-        self.folder: RunFolder | None = None
-        self.saver: Saver | None = None  # None for a script without checkpoints
         self.state: Any = None  # the newest that the script has handed over
         self.metric_sources: list[Callable[[], Mapping[str, float]]] = []  # asked for each row
         self._record: ActionRecord | None = None  # with neither, a resume starts new episodes
@@ -60,6 +58,9 @@ class Lifecycle:
             evaluation.check_rendering(self.all_envs[0])
         if self.args.track:
             tracking.check_wandb_login()
+        self.folder = RunFolder(self.args)
+        self._closing.callback(self.folder.release)
+        self.saver = Saver(self.folder.path, self.args)
         self._closing.enter_context(self.stopper)
         self._closing.enter_context(forgiving_output())
         self._closing.enter_context(timing.on_clock(self.clock))
@@ -80,15 +81,9 @@ class Lifecycle:
     def is_at_end(self) -> bool:
         return self.progress.has_reached(self.args.total_timesteps)
 
-    def find_folder(self, resumable: bool = True) -> RunFolder:
-        if self.folder is None:
-            self.folder = RunFolder(self.args, resumable)
-            self._closing.callback(self.folder.release)
-        return self.folder
-
-    def keep_environments(self, saver: Saver, are_stepped_here: bool) -> None:
+    def keep_environments(self, are_stepped_here: bool) -> None:
         """Have the checkpoints hold them."""
-        args, all_envs = cast(Any, self.args), cast(Any, self.all_envs)
+        args, saver, all_envs = self.args, self.saver, cast(Any, self.all_envs)
         is_users = all_envs[0].is_users
         if are_stepped_here and (args.rebuild_envs or not is_users):
             self._record = ActionRecord(all_envs, args.rebuild_seconds)
@@ -105,12 +100,11 @@ class Lifecycle:
         if args.dry_run and self._of_resuming:
             say(self._of_resuming)
 
-    def resume(self, saver: Saver, load: Callable[[], None] = lambda: None) -> bool:
+    def resume(self) -> bool:
         """Go to the newest whole checkpoint, if there is one. Returns whether there is."""
-        run_folder = self.find_folder()
+        run_folder = self.folder
         path = run_folder.path
-        self.saver, saved = saver, saver.choose(load)
-        if saved:
+        if saved := self.saver.choose():
             self.progress = Progress(**saved)
             self._saved = self._position()
 
@@ -135,13 +129,13 @@ class Lifecycle:
         elif self.progress.step:
             if changed:
                 say(f"{code.have_changed(changed)}. The run goes on with the new code.")
-            self._resume_environments(saver)
+            self._resume_environments()
             self.progress.restarts += 1
         return bool(saved)
 
     def first_state(self, state: Any) -> Any:
         """Of a run with no checkpoint: with what --init-from brings."""
-        if source := value_of(self.args, "init_from"):
+        if source := self.args.init_from:
             state, report, statistics = inheriting.inherit(source, state)
             for envs in self.all_envs:
                 envs.set_statistics(statistics)
@@ -149,7 +143,7 @@ class Lifecycle:
         return state
 
     def show_settings(self) -> None:
-        run_folder = self.find_folder()
+        run_folder = self.folder
         settings = stored_settings(self.args)
         say("\n".join(f"{flag(name)} {spelled(value)}" for name, value in settings.items()))
         say(f"\nRun folder: {run_folder.path}{' (holds this run)' if run_folder.earlier else ''}")
@@ -157,11 +151,10 @@ class Lifecycle:
 
     def open(self, connection: AbstractContextManager[None] | None = None) -> None:
         """Make the folder and start the logs. The `connection` lasts until the run closes."""
-        args, progress, run_folder = self.args, self.progress, self.find_folder()
+        args, progress, run_folder = self.args, self.progress, self.folder
         self._closing.enter_context(connection or nullcontext())
         described = run_folder.create(self._protocol(), _device())
-        if self.saver:
-            self.saver.go_on()
+        self.saver.go_on()
         tracker = tracking.Tracker(run_folder.path, progress.step)
         try:
             if args.track:
@@ -193,7 +186,7 @@ class Lifecycle:
             envs=self.all_envs[0],
             recorder=self.recorder,
             stopper=self.stopper,
-            broken_in=self.saver.broken_in if self.saver else lambda tree: None,
+            broken_in=self.saver.broken_in,
         )
         self.is_open = True
         self.stopper.start_training()
@@ -215,24 +208,24 @@ class Lifecycle:
         """Saves a checkpoint when one is due. The last state is saved as the run closes."""
         if self.was_finished or self.is_at_end or self.stopper.is_told():
             return False
-        if self.saver and self.saver.is_due():
+        if self.saver.is_due():
             self._save()
         return True
 
     def has_time_for(self, steps: int) -> bool:
         """Whether, with these steps still to come, it is not yet time to evaluate, save or stop."""
         until = min(self.evaluator.next_step(), self.args.total_timesteps)
-        is_due = self.saver is not None and self.saver.is_due()
+        is_due = self.saver.is_due()
         return self.progress.step + steps < until and not (is_due or self.stopper.is_told())
 
-    def _resume_environments(self, saver: Saver) -> None:
-        is_wanted = getattr(self.args, "rebuild_seconds", 0) > 0
+    def _resume_environments(self) -> None:
+        saver, is_wanted = self.saver, self.args.rebuild_seconds > 0
         if is_wanted and self._record and saver.has_saved(ActionRecord.NAME):
             saver.load_store(ActionRecord.NAME)
             self.episodes_go_on = self._record.rebuild(self.stopper)
         if self._objects and saver.has_saved(Objects.NAME) and not self.episodes_go_on:
             saver.load_store(Objects.NAME)
-            run_dir, trusted = self.find_folder().path, self.args.trust_code
+            run_dir, trusted = self.folder.path, self.args.trust_code
             self.episodes_go_on = self._objects.restore(run_dir, is_wanted, trusted)
         if not self.episodes_go_on:
             say(f"New episodes start{'' if is_wanted else ', in new environments'}.")
@@ -252,7 +245,7 @@ class Lifecycle:
         return progress.step, progress.updates, progress.evaluated_at, progress.ended_early_of
 
     def _save(self) -> None:
-        if self.saver is None or self._position() == self._saved:
+        if self._position() == self._saved:
             return
         self.recorder.read_all()
         with timing.timed("saving"):
@@ -265,7 +258,7 @@ class Lifecycle:
                 seconds=seconds,
                 learning_steps=learning_steps,
             )
-            self.find_folder().forget_outputs()
+            self.folder.forget_outputs()
             self.saver.save(self.state, progress.step, asdict(progress))
         self._saved = self._position()
 
@@ -308,13 +301,13 @@ class Lifecycle:
         say(timing.advice(seconds, self.args, self.all_envs[0].backend))
         if self.args.profile and not self._speedometer.is_warm:
             say("--profile wrote nothing: the run ended before its first update.")
-        say(f"{'Finished' if finished else 'Stopped'}: {self.find_folder().path}")
-        if self.saver and not finished:
+        say(f"{'Finished' if finished else 'Stopped'}: {self.folder.path}")
+        if not finished:
             say("Repeat the command to continue.")
 
     def _report(self, error: BaseException) -> None:
         """No digest: in mid-round the state may be broken, or donated."""
-        path = self.find_folder().path
+        path = self.folder.path
         if isinstance(error, OSError) and error.errno in errors.NO_ROOM:
             errors.explain(error, f"no room to write in {path} ({error.strerror})")
         if isinstance(error, RuntimeError | ValueError) and "deleted" in str(error):
@@ -343,7 +336,7 @@ class Lifecycle:
             "best_eval_return": self.progress.best_score,
             "seconds": self._speedometer.totals()[0],
         }
-        files.write_json(self.find_folder().path / folder.SUMMARY, summary)
+        files.write_json(self.folder.path / folder.SUMMARY, summary)
 
 
 def _device() -> str:

@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -39,27 +38,9 @@ class Learning(NamedTuple):
     drawing_bytes: int = 0
 
 
-class Workload(ABC):
+class Workload:
     """What a script would allocate under some flags."""
 
-    args: RunArgs
-    capacity: int | None  # of its replay
-
-    @abstractmethod
-    def small_replay(self, capacity: int) -> Any: ...
-
-    @abstractmethod
-    def learning(self) -> Learning: ...
-
-    def prepare(self) -> None:  # noqa: B027
-        """Do what the run will need anyway, while its update compiles."""
-
-    @abstractmethod
-    def under(self, args: Any) -> tuple[Self, Envs]:
-        """The same script with other flags, and environments like theirs, which are closed."""
-
-
-class ScriptWorkload(Workload):
     def __init__(self, algorithm: Algorithm, args: Any, spec: Spec) -> None:
         self._algorithm, self.args, self._spec = algorithm, args, spec
         self._store: Any = algorithm.make_store(args, spec) if algorithm.make_store else None
@@ -85,9 +66,11 @@ class ScriptWorkload(Workload):
         return Learning(state, batch, lowered, waiting, drawing_bytes=drawing)
 
     def prepare(self) -> None:
+        """Do what the run will need anyway, while its update compiles."""
         jitted_init(self._algorithm.init_state, self.args, self._spec).lower().compile()
 
     def under(self, args: Any) -> tuple[Self, Envs]:
+        """The same script with other flags, and environments like theirs, which are closed."""
         with build_envs(self._algorithm.make_envs, args, 1, args.seed) as envs:
             return type(self)(self._algorithm, args, envs.describe()), envs
 
@@ -97,7 +80,7 @@ def plan_memory(life: Lifecycle, workload: Workload) -> replay_device.Sizes | No
 
     Returns the frames that the device keeps, or None if the host builds the batches.
     """
-    args, envs, run_folder = life.args, life.all_envs[0], life.find_folder()
+    args, envs, run_folder = life.args, life.all_envs[0], life.folder
     if run_folder.is_finished() and not args.dry_run:
         return None
     count = sum(each.num_envs for each in life.all_envs)
@@ -146,7 +129,7 @@ class Planner:
     def _of_training(self, args: Any) -> list[Item]:
         envs, count = cast(Any, self._envs), self._count
         items = [Item("RAM", f"environments in training ({count})", count * envs.bytes_each)]
-        is_saved = envs.is_users and not getattr(args, "rebuild_envs", True)
+        is_saved = envs.is_users and not args.rebuild_envs
         if is_saved and not isinstance(envs.saved_size, str):
             size = (args.keep_checkpoints + 1) * count * envs.saved_size
             items.append(Item("disk", "the environments in the checkpoints", size))

@@ -24,7 +24,6 @@ from frugalrl.run.lifecycle import Lifecycle, NothingToDo
 from frugalrl.run.threads import Threads, WorkerThreads
 from frugalrl.storage import replay_device
 from frugalrl.storage.objects import ObjectStore
-from frugalrl.storage.saving import Saver
 
 StateT = TypeVar("StateT")
 StoreT = TypeVar("StoreT")
@@ -73,13 +72,13 @@ class TrainingRun:
         self._policy = policy_of(algorithm, life.args)
         self.spec = life.all_envs[0].describe()
 
-        workload = planning.ScriptWorkload(algorithm, life.args, self.spec)
+        workload = planning.Workload(algorithm, life.args, self.spec)
         self._kept_frames = planning.plan_memory(life, workload)
-        self._saver = Saver(life.find_folder().path, life.args)
-        life.keep_environments(self._saver, are_stepped_here=not self._wants_ray())
-        has_checkpoint = not self._args.dry_run and life.resume(self._saver)
+        self._saver = life.saver
+        life.keep_environments(are_stepped_here=not self._wants_ray())
+        has_checkpoint = not self._args.dry_run and life.resume()
         self._is_new = not has_checkpoint
-        if self._args.dry_run and self._args.init_from and not life.find_folder().earlier:
+        if self._args.dry_run and self._args.init_from and not life.folder.earlier:
             life.first_state(jitted_init(algorithm.init_state, self._args, self.spec)())
         self._has_nothing_to_do = self._args.dry_run or (life.was_finished and not has_checkpoint)
 
@@ -124,7 +123,7 @@ class TrainingRun:
     def dir(self) -> Path:
         """The run's folder."""
         self._open()
-        return self._life.find_folder().path
+        return self._life.folder.path
 
     def state(self, init_state: Callable[[Any, Any], StateT]) -> StateT:
         """The checkpoint's state, or else that of `init_state(args, spec)`, which is jitted."""

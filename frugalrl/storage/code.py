@@ -60,11 +60,15 @@ def fingerprints_of_model(
     return noted or described.get("first_code") or of_run(run_dir, described).fingerprints()
 
 
+def scripts_with(run_dir: Path, wanted: str) -> list[Path]:
+    """The run's copies that have this fingerprint."""
+    return [path for path in sorted(run_dir.glob("*.py")) if fingerprint(path) == wanted]
+
+
 def of_model(run_dir: Path, described: config.Config, noted: dict[str, str] | None) -> Code:
     """The version in the run's folder that trained it."""
     wanted = fingerprints_of_model(run_dir, described, noted)
-    scripts = [run_dir / described["script"], *sorted(run_dir.glob("*.py"))]
-    script = next((path for path in scripts if fingerprint(path) == wanted[""] != ""), None)
+    script = next(iter(scripts_with(run_dir, wanted[""])), None)
     for folder in [run_dir / FOLDER, *sorted(run_dir.glob(f"{FOLDER}_earlier_*"))]:
         modules = {place: folder / place for place in wanted if place}
         if script and Code(script, modules).fingerprints() == wanted:

@@ -86,7 +86,6 @@ def learning_settings(config: Config) -> dict[str, Any]:
 def foreign_flags(config: Config, args_type: type[RunArgs]) -> list[str]:
     """Those that changed what the run learned, and that this script lacks."""
     own = {field.name for field in dataclasses.fields(args_type)}
-    own.add("env_backend")  # an upgrade may have added it
     return sorted(flag(name) for name in config["learning_flags"] if name not in own)
 
 

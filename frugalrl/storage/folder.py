@@ -3,7 +3,6 @@
 import fcntl
 import functools
 import hashlib
-import itertools
 import json
 import re
 import shutil
@@ -31,15 +30,12 @@ _TAIL_BYTES = 8192
 class RunFolder:
     """Finds and checks the folder. Nothing is written before `create`."""
 
-    def __init__(self, args: RunArgs, resumable: bool) -> None:
-        self._args, self._resumable = args, resumable
+    def __init__(self, args: RunArgs) -> None:
+        self._args = args
         self._lock: IO[bytes] | None = None
         self._inputs: inputs.Inputs = {}
         self._found: set[Path] | None = None  # what it held, if it was there before `create`
         self.path = Path(args.run_dir).expanduser() if args.run_dir else default_path(args)
-        if not resumable and not args.run_dir:  # such a script starts a new run each time
-            numbered = (Path(f"{self.path}-{number}") for number in itertools.count(2))
-            self.path = next(p for p in itertools.chain([self.path], numbered) if not p.exists())
         self.earlier: config.Config | None = None  # of the run that is there already
         try:
             self._check()
@@ -67,8 +63,7 @@ class RunFolder:
                     files.set_aside(self.path / ERROR, "earlier")
             described = self._described(protocol, device)
             files.write_json(self.path / config.NAME, described)  # first, as it marks a run
-            if self._resumable:
-                (self.path / CHECKPOINTS).mkdir(exist_ok=True)
+            (self.path / CHECKPOINTS).mkdir(exist_ok=True)
             code.keep(self.path, self.own_code)
             described["signatures"] = trust.signatures(self.path, described)
             files.write_json(self.path / config.NAME, described)
@@ -114,7 +109,7 @@ class RunFolder:
 
     def _check(self) -> None:
         where = f"--run-dir {self.path}"
-        if self._resumable and (self.path / config.NAME).exists():
+        if (self.path / config.NAME).exists():
             self.earlier = config.read(self.path, "--run-dir")
             if differences := config.differences(self.earlier, self._args):
                 raise UsageError(

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from frugalrl.flags import RunArgs, stored_settings, value_of
+from frugalrl.flags import RunArgs, stored_settings
 from frugalrl.storage.checkpoints import Checkpoints
 
 MAX_BYTES, MAX_FILES = 10**9, 10_000  # of one input; past the first, only sizes and names count
@@ -23,7 +23,7 @@ Inputs = dict[str, str]  # for each path as it was typed, a hash of its content
 
 def of_command(args: RunArgs) -> Inputs:
     paths = list(_paths_in_flags(args))
-    if source := value_of(args, "init_from"):
+    if source := args.init_from:
         is_run = Path(source).expanduser().is_dir()
         paths += [f"{source}/checkpoints", f"{source}/best_model.npz"] if is_run else [source]
     return {path: found for path in paths if (found := fingerprint(path))}

@@ -1,8 +1,6 @@
 """What goes into a checkpoint, when one is due, and which one a restart loads."""
 
 import time
-import zipfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -40,15 +38,14 @@ class Saver:
         self._chosen: Checkpoint | None = None
         self._last_save, self._save_seconds = time.monotonic(), 0.0
 
-    def choose(self, load: Callable[[], None] = lambda: None) -> dict[str, Any] | None:
-        """Find the newest whole checkpoint, and return its progress. `load` may find damage too."""
+    def choose(self) -> dict[str, Any] | None:
+        """Find the newest whole checkpoint, and return its progress."""
         candidates = self._checkpoints.candidates(self._args.resume_from)
         for checkpoint in candidates:
             self._chosen = checkpoint
             try:
                 checkpoint.verify()
-                load()
-            except (OSError, ValueError, zipfile.BadZipFile) as error:
+            except (OSError, ValueError) as error:
                 warn(f"the checkpoint {checkpoint.path} is damaged, and is passed over: {error}")
                 continue
             return checkpoint.manifest()["progress"]
@@ -77,10 +74,9 @@ class Saver:
     def has_saved(self, name: str) -> bool:
         return self._chosen is not None and name in self._chosen.manifest()["stores"]
 
-    def load_store(self, name: str, as_saved: bool = False) -> None:
-        """`as_saved` is for the first release's scripts, which read their own layout."""
+    def load_store(self, name: str) -> None:
         if self._chosen:
-            with upgrading.file_of(self._chosen, name, as_saved) as path:
+            with upgrading.file_of(self._chosen, name) as path:
                 self._stores[name].load(path)
 
     def remove_leftovers(self) -> None:

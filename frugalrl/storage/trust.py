@@ -24,17 +24,8 @@ from frugalrl.storage.fingerprints import long_fingerprint
 KEY_VARIABLE = "FRUGALRL_KEY"
 HOME = Path(__file__).resolve().parents[2]  # where the scripts are installed
 _SCRIPTS = "a3c_pseudocount ddpg dqn_atari ppo ppo_continuous rainbow_atari sac sbeed td3 td7"
-# The scripts of each release. Today's are read from HOME.
+# The scripts of the last release. Today's are read from HOME.
 _RELEASED = {
-    # aec0ea7
-    "faab825f38b6d967e39dab34715d209b",  # a3c_pseudocount.py
-    "858a699fbb818845f233613192604ffc",  # ddpg.py
-    "8de40566af613429f666411a72143f6d",  # dqn_atari.py
-    "361e260be0aa58b161e4cae1040d8412",  # ppo_continuous.py
-    "34604c11b0a83cb012e46bf0de67c8d7",  # sac.py
-    "2f805aa978dd91f4667c73d7e98e47bd",  # sbeed.py
-    "27128ca289824f0de95d40fe52beadf3",  # td3.py
-    # 19cf89a
     "482e9f76874fe31a2fc3c72b93c2eebd",  # a3c_pseudocount.py
     "993f123e31ae569fb4385dba0be4936c",  # ddpg.py
     "76dbcd65d9e187ca59b095e45b474731",  # dqn_atari.py
@@ -89,7 +80,8 @@ def sign_files(root: Path, paths: Iterable[Path]) -> str:
 def signatures(run_dir: Path, described: config.Config) -> list[str]:
     """Of the folder's newest code, which this command has just put there, and the earlier ones."""
     kept, earlier = code.of_run(run_dir, described), described.get("signatures", [])
-    return sorted({*earlier, of_names(described), *_of_code(kept.script, kept.folder)})
+    modules = [_of_modules(kept.folder)] if kept.folder else []
+    return sorted({*earlier, of_names(described), _of_script(kept.script), *modules})
 
 
 def signatures_of(run_dir: Path, described: config.Config) -> list[str]:
@@ -102,25 +94,28 @@ def signatures_of(run_dir: Path, described: config.Config) -> list[str]:
 
 def require_own_names(run_dir: Path, described: config.Config, word: str) -> None:
     """Before the module that this word of its config.json names is imported."""
-    if not _are_among([of_names(described)], signatures_of(run_dir, described)):
-        raise refusal(run_dir, f"its {config.NAME} names the code {word}, which would be run")
+    if not _is_among(of_names(described), signatures_of(run_dir, described)):
+        raise refusal(run_dir, _naming(word))
 
 
 def users_folders(
     run_dir: Path, described: config.Config, kept: code.Code, trusted: bool
 ) -> list[str]:
     """Those that this code of the run's was imported from. It refuses code that may not be run."""
-    needed = [of_names(described), *_of_code(kept.script, kept.folder)]
-    if trusted or _are_among(needed, signatures_of(run_dir, described)):
-        folders = [described.get("script_folder"), *described.get("module_folders", [])]
-        return [folder for folder in folders if folder]
-    if named := code.named_in(config.learning_settings(described)):
-        raise refusal(
-            run_dir, f"its {config.NAME} names the code {named[0][1]}, which would be run"
-        )
-    if kept.modules or not _is_shipped(kept.script):
+    present = signatures_of(run_dir, described)
+
+    def is_own(signature: str) -> bool:
+        return trusted or _is_among(signature, present)
+
+    named = code.named_in(config.learning_settings(described))
+    if named and not is_own(of_names(described)):
+        raise refusal(run_dir, _naming(named[0][1]))
+    if not (_is_shipped(kept.script) or is_own(_of_script(kept.script))):
         raise refusal(run_dir, f"its {kept.script.name} would be run")
-    return []
+    if kept.folder and not is_own(_of_modules(kept.folder)):
+        raise refusal(run_dir, f"the modules in its {kept.folder.name} would be run")
+    folders = [described.get("script_folder"), *described.get("module_folders", [])]
+    return [folder for folder in folders if folder] if is_own(of_names(described)) else []
 
 
 def refusal(run_dir: Path, danger: str) -> UsageError:
@@ -131,18 +126,18 @@ def refusal(run_dir: Path, danger: str) -> UsageError:
     )
 
 
-def _are_among(needed: list[str], present: list[str]) -> bool:
-    return all(signature and signature in present for signature in needed)
+def _naming(word: str) -> str:
+    return f"its {config.NAME} names the code {word}, which would be run"
+
+
+def _is_among(signature: str, present: list[str]) -> bool:
+    return bool(signature) and signature in present
 
 
 def of_names(described: config.Config) -> str:
     settings = config.learning_settings(described)
     folders = described.get("script_folder"), described.get("module_folders")
     return sign([code.named_in(settings), settings.get("env_kwargs"), folders])
-
-
-def _of_code(script: Path, modules: Path | None) -> list[str]:
-    return [_of_script(script), *([_of_modules(modules)] if modules else [])]
 
 
 def _of_script(script: Path) -> str:

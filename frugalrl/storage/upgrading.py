@@ -18,6 +18,7 @@ from frugalrl import credentials
 from frugalrl.errors import UsageError
 from frugalrl.flags import PLAIN_NUMBER
 from frugalrl.storage.checkpoints import Checkpoint
+from frugalrl.storage.fingerprints import long_fingerprint
 
 # For a store of today, each store of then that holds a part of it, and how its names change.
 _MOVES = {
@@ -27,6 +28,18 @@ _MOVES = {
         (r"worker-(\d+)", r".+", r"{}/\g<0>"),
         (r"density-(\d+)", r".+", r"{}/density/\g<0>"),
     ],
+}
+# The first release's scripts, by their fingerprints.
+_FIRST_SCRIPTS = {
+    "faab825f38b6d967e39dab34715d209b": "a3c_pseudocount.py",
+    "858a699fbb818845f233613192604ffc": "ddpg.py",
+    "8de40566af613429f666411a72143f6d": "dqn_atari.py",
+    "361e260be0aa58b161e4cae1040d8412": "ppo_continuous.py",
+    "34604c11b0a83cb012e46bf0de67c8d7": "sac.py",
+    "2f805aa978dd91f4667c73d7e98e47bd": "sbeed.py",
+    "27128ca289824f0de95d40fe52beadf3": "td3.py",
+    "b10bde2f48e75e48f9d2b6cf63ae0e66": "dqn_atari.py",
+    "5e36680994fcb546e85ca54b66a02960": "dqn_atari.py",
 }
 _VARIANT = re.compile(r"(Pendulum-v1|Humanoid(Standup)?-v4) on envpool;")
 _NUMBER = re.compile(r"(?<=[=\[(,\s])[-+]?[\d.][\w.]*(?=$|[\])\s,])")
@@ -50,6 +63,22 @@ def upgrade_config(config: dict[str, Any]) -> None:
     config["protocol"] = credentials.hidden(protocol)
 
 
+def is_of_first_release(script: Path) -> bool:
+    return script.is_file() and b"evaluate_saved(" in script.read_bytes()
+
+
+def script_that_runs(script: Path, home: Path) -> Path:
+    """This one, or in the place of one of the first release, today's from that folder."""
+    if not is_of_first_release(script):
+        return script
+    if name := _FIRST_SCRIPTS.get(long_fingerprint(script)):
+        return home / name
+    raise UsageError(
+        f"{script} is an edited script of the first release, which no longer runs. Port it as "
+        "CHANGELOG.md says, and use the ported one with --evaluate, or as the script= of `load`."
+    )
+
+
 def _with_plain_numbers(word: str) -> str:
     """Such as 0.5 for 0.50, which was read as a number and is now asked about."""
 
@@ -64,10 +93,10 @@ def _with_plain_numbers(word: str) -> str:
 
 
 @contextmanager
-def file_of(checkpoint: Checkpoint, store: str, as_saved: bool = False) -> Iterator[Path]:
+def file_of(checkpoint: Checkpoint, store: str) -> Iterator[Path]:
     """The file that this store loads."""
     stores = checkpoint.manifest()["stores"]
-    moved = {} if as_saved or not _has_moved(checkpoint, store) else _gather(checkpoint, store)
+    moved = _gather(checkpoint, store) if _has_moved(checkpoint, store) else {}
     if moved:
         with TemporaryDirectory(prefix="frugalrl-") as folder:
             np.savez(path := Path(folder) / f"{store}.npz", **moved)

@@ -103,7 +103,7 @@ def answer(
             has_begun = (Path(run_dir) / config.NAME).exists()  # and keeps its own settings
             args = read_args(flags) if has_begun else first
             args = dataclasses.replace(args, seed=seed, run_dir=run_dir, dry_run=True)
-            run_folder = RunFolder(args, resumable=True)
+            run_folder = RunFolder(args)
             is_finished, changed = run_folder.is_finished(), run_folder.changed_code()
             runs[name] = Planned(name, flags, args.total_timesteps, is_finished, changed)
             unfinished |= {} if is_finished else {name: args}
