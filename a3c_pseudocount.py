@@ -75,9 +75,9 @@ class Args(frugalrl.AlgorithmArgs):
     vf_coef: NonNegative = 0.5
     """weight of the value loss, which is half the squared error"""
     learning_rate: Positive = 7e-4
-    """RMSProp's first step size, for losses that are summed over the batch"""
+    """RMSProp's first learning rate, for losses that are summed over the batch"""
     anneal_lr: bool = True
-    """lower the step size to 0 over the run"""
+    """lower the learning rate to 0 over the run"""
     rmsprop_decay: Fraction = 0.99
     """of the shared mean of squared gradients"""
     rmsprop_eps: Positive = 0.1

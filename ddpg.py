@@ -44,7 +44,7 @@ class Args(frugalrl.OffPolicyArgs):
     n_step: Annotated[int, frugalrl.Range(1, 10**5, "from 1 to 1e5")] = 1
     """rewards summed before bootstrapping"""
     learning_rate: Positive = 1e-3
-    """Adam's step size"""
+    """Adam's learning rate"""
     batch_size: frugalrl.Size = 256
     """transitions in an update"""
     learning_starts: Whole = 10_000

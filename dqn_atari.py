@@ -75,9 +75,9 @@ class Args(frugalrl.OffPolicyArgs):
     loss: Literal["huber", "mse"] = "huber"
     """the loss on the TD error"""
     learning_rate: Positive = 2.5e-4
-    """Adam's step size"""
+    """Adam's learning rate"""
     anneal_steps: Whole = 0
-    """steps after the warm-up in which the step size falls to a tenth; 0 to keep it"""
+    """steps after the warm-up in which the learning rate falls to a tenth; 0 to keep it"""
     adam_eps: Positive = 1e-8
     """Adam's epsilon"""
     max_grad_norm: NonNegative = 10.0

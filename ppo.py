@@ -88,9 +88,9 @@ class Args(frugalrl.AlgorithmArgs):
     """weight of the entropy bonus"""
 
     learning_rate: Positive = 1e-3
-    """Adam's first step size"""
+    """Adam's first learning rate"""
     anneal_lr: bool = True
-    """lower the step size in a straight line to 0 over the run"""
+    """lower the learning rate in a straight line to 0 over the run"""
     max_grad_norm: NonNegative = 0.5
     """clip the gradient to this norm; 0 for no clipping"""
 

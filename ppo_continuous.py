@@ -97,9 +97,9 @@ class Args(frugalrl.AlgorithmArgs):
     optimizer: Literal["adam", "rmsprop", "smorms3"] = "adam"
     """the optimiser"""
     learning_rate: Positive = 3e-4
-    """its first step size"""
+    """its first learning rate"""
     anneal_lr: bool = True
-    """lower the step size in a straight line over the run"""
+    """lower the learning rate in a straight line over the run"""
     final_lr_fraction: Fraction = 1 / 3
     """to this share of the first"""
     adam_eps: Positive = 1e-8

@@ -84,7 +84,7 @@ class Args(frugalrl.OffPolicyArgs):
     double_q: bool = False
     """let the online network choose the actions that the target network values"""
     learning_rate: Positive = 1e-4
-    """Adam's step size"""
+    """Adam's learning rate"""
     adam_eps: Positive = 2e-5
     """Adam's epsilon"""
     max_grad_norm: NonNegative = 10.0

@@ -44,11 +44,11 @@ class Args(frugalrl.OffPolicyArgs):
     n_step: Annotated[int, frugalrl.Range(1, 10**5, "from 1 to 1e5")] = 1
     """rewards summed before bootstrapping; the steps between earn no entropy"""
     policy_lr: Positive = 1e-3
-    """Adam's step size for the actor"""
+    """Adam's learning rate for the actor"""
     q_lr: Positive = 1e-3
-    """Adam's step size for the critics and the temperature"""
+    """Adam's learning rate for the critics and the temperature"""
     learning_rate: Positive | None = None
-    """one step size in place of both"""
+    """one learning rate in place of both"""
     batch_size: frugalrl.Size = 256
     """transitions in an update"""
     learning_starts: Whole = 10_000

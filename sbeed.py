@@ -62,13 +62,13 @@ class Args(frugalrl.OffPolicyArgs):
     n_step: Annotated[int, frugalrl.Range(1, 1000, "from 1 to 1000")] = 10
     """k: steps in a sequence"""
     policy_lr: Positive = 1e-3
-    """Adam's step size for the policy"""
+    """Adam's learning rate for the policy"""
     value_lr: Positive = 5e-3
-    """Adam's step size for the value and the dual"""
+    """Adam's learning rate for the value and the dual"""
     learning_rate: Positive | None = None
-    """one step size in place of both"""
+    """one learning rate in place of both"""
     anneal_lr: bool = True
-    """lower the step sizes in a straight line to 0 over the run"""
+    """lower the learning rates in a straight line to 0 over the run"""
     batch_size: frugalrl.Size = 64
     """sequences in an update"""
     learning_starts: Whole = 2_000

@@ -41,7 +41,7 @@ class Args(frugalrl.OffPolicyArgs):
     gamma: Fraction = 0.99
     """the discount"""
     learning_rate: Positive = 3e-4
-    """Adam's step size for the encoder, the critics and the actor"""
+    """Adam's learning rate for the encoder, the critics and the actor"""
     batch_size: frugalrl.Size = 256
     """transitions in an update"""
     learning_starts: Whole = 25_000
