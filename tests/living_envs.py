@@ -134,6 +134,65 @@ class ViewedCurriculum(Curriculum):
         return self.table[2, 3] * (self.steps == 0)
 
 
+class Teacher:
+    level = 0
+
+
+TEACHER, PLAN, EPISODES = Teacher(), {"level": 0}, 0
+
+
+class SharedCurriculum(Curriculum):
+    """All copies keep one level, in each of four places."""
+
+    begun = 0
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.teacher, self.plan = TEACHER, PLAN
+
+    def reset(self, *, seed=None, options=None):
+        global EPISODES
+        EPISODES += 1
+        SharedCurriculum.begun += 1
+        self.teacher.level += 1
+        self.plan["level"] += 1
+        return super().reset(seed=seed)
+
+
+class Reader(Sign):
+    """An episode scores the number on the next line of a file."""
+
+    def __init__(self, data):
+        super().__init__()
+        self.file = open(data, encoding="utf-8")  # noqa: SIM115
+
+    def reset(self, *, seed=None, options=None):
+        self.level = int(self.file.readline().split()[0])
+        return super().reset(seed=seed)
+
+    pay = Curriculum.pay
+
+    def close(self):
+        self.file.close()
+
+
+class Logged(gym.Wrapper):
+    """Keeps a mean, and counts the steps to a limit of its own."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.return_mean, self.step_count = 0.0, 0
+
+    def reset(self, **arguments):
+        self.step_count = 0
+        return self.env.reset(**arguments)
+
+    def step(self, action):
+        obs, reward, terminated, _, info = self.env.step(action)
+        self.step_count += 1
+        return obs, reward, terminated, self.step_count == 4, info
+
+
 class Levels(gym.Wrapper):
     """The same curriculum, around any environment."""
 
@@ -173,6 +232,12 @@ class Service(Curriculum):
         if self.level == self.fails_at:
             raise PermissionError(f"401 for {self.header}")
         return super().step(action)
+
+
+class Broker(Sign):
+    def __init__(self):
+        super().__init__()
+        self.key = os.environ["BROKER_API_KEY"]
 
 
 class Long(Sign):

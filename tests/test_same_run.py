@@ -54,9 +54,13 @@ def test_a_keyword_overrides_the_preset_also_in_a_subclass():
         ppo.Args(preset="desktop")
 
 
-@pytest.mark.parametrize("where", ["data=rows.npy", "data=rows.npy maps=[a.txt,maps]"])
+@pytest.mark.parametrize(
+    "where",
+    ["data=rows.npy", "data=rows.npy maps=[a.txt,maps]", "data=other.npy temp_profile=rows.npy"],
+)
 def test_changed_data_starts_a_new_run(where, capsys):
     np.save("rows.npy", np.zeros(3))
+    np.save("other.npy", np.zeros(3))
     Path("maps/deep").mkdir(parents=True)
     Path("maps/deep/one.txt").write_text("#.#")
     for _ in range(2):

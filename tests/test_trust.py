@@ -153,6 +153,7 @@ def test_an_own_run_needs_no_flag_after_a_move_and_does_after_a_change():
     shutil.rmtree("run")
     run_script("mine.py", "--run-dir elsewhere/copy")
     Path("theirs.py").unlink()
+    Path("elsewhere/copy/imported_code/.DS_Store").touch()
     frugalrl.load("elsewhere/copy")
 
     for index, tamper in enumerate(
@@ -220,6 +221,8 @@ def test_a_credential_is_written_nowhere_and_is_asked_for_again(capsys):
     ("typed", "stored"),
     [
         ("HF_TOKEN='hf abc def'", "HF_TOKEN='<hidden>'"),
+        ("clientSecret=4f9a7c21", "clientSecret=<hidden>"),
+        ("openai_key=sk-abcdefghijk", "openai_key=<hidden>"),
         ("password=1234", "password=<hidden>"),
         ("db=postgres://me:p4ss@db/prices", "db=postgres://me:<hidden>@db/prices"),
         (
@@ -239,6 +242,9 @@ def test_a_credential_is_written_nowhere_and_is_asked_for_again(capsys):
                 "author=me",
                 "eos_token=</s>",
                 "secret=[4,2]",
+                "token=BTC",
+                "sort_key=closing_price",
+                "monkey=0123456789abc",
             ]
         ],
     ],
@@ -246,6 +252,20 @@ def test_a_credential_is_written_nowhere_and_is_asked_for_again(capsys):
 def test_what_counts_as_a_credential(typed, stored):
     settings = credentials.hidden_settings({"env_kwargs": (typed,), "wandb_api_key": "abcdef"})
     assert settings == {"env_kwargs": (stored,), "wandb_api_key": "<hidden>"}
+
+
+def test_a_credential_from_a_variable_stays_out_of_the_checkpoints(monkeypatch, capsys):
+    monkeypatch.setenv("BROKER_API_KEY", SECRET)
+    train_until(45, flags := f"--env-id living_envs:Broker {SHORT}")
+    assert holders_of(SECRET) == []
+    assert len(column(train(flags), "charts/episodic_return")) == 8
+
+
+def test_a_run_says_so_if_it_cannot_be_signed(monkeypatch, capsys):
+    Path("home").touch()
+    monkeypatch.setenv("XDG_DATA_HOME", str(Path("home").resolve()))
+    train(f"--env-id living_envs:Sign {SHORT}")
+    assert "Set FRUGALRL_KEY" in capsys.readouterr().err
 
 
 def test_a_credential_that_an_earlier_release_stored_stays_out_of_a_report():

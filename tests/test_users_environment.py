@@ -12,7 +12,17 @@ import gymnasium as gym
 import living_envs
 import numpy as np
 import pytest
-from helpers import checkpoints, column, evaluate, run_script, summary, train, train_until
+from helpers import (
+    checkpoints,
+    column,
+    edited_copy,
+    evaluate,
+    run_script,
+    stopped_at,
+    summary,
+    train,
+    train_until,
+)
 from living_envs import noted
 from trained import SMALL
 
@@ -122,9 +132,64 @@ def test_an_edited_class_goes_on_with_its_state_and_its_new_attributes():
     )
     old.reset(), old.reset()
     new.bonus = 0.5
-    pickling.dump(old, None, file, {})
+    pickling.dump(old, None, file, {}, {})
     loaded, _ = pickling.load(io.BytesIO(file.getvalue()), new, {})
     assert loaded.step(0)[1] == 2.5
+
+
+IN_SCRIPT = """
+import enum, living_envs
+class Side(enum.Enum):
+    LONG = 1
+class Trade(living_envs.Sign):
+    def __init__(self):
+        super().__init__()
+        self.side = Side.LONG
+    def pay(self, action):
+        return float(self.side is Side.LONG)
+"""
+
+
+@pytest.mark.parametrize("processes", [(0, 2), (2, 0)])
+def test_what_the_script_itself_defines_is_found_again(processes):
+    script = edited_copy(dqn.__file__, ("ALGORITHM = ", f"{IN_SCRIPT}ALGORITHM = "))
+    flags = f"--env-id __main__:Trade {ONE} --num-envs 2 --total-timesteps 120 --run-dir run"
+    with stopped_at(46):
+        run_script(script, f"{flags} --env-processes {processes[0]}")
+    run_script(script, f"{flags} --env-processes {processes[1]}")
+    assert scores() == [10] * 12
+
+
+def test_a_level_that_all_copies_share_goes_on_shared(monkeypatch):
+    def start_process():
+        monkeypatch.setattr(living_envs, "TEACHER", living_envs.Teacher())
+        monkeypatch.setattr(living_envs, "PLAN", {"level": 0})
+        monkeypatch.setattr(living_envs, "EPISODES", 0)
+        monkeypatch.setattr(living_envs.SharedCurriculum, "begun", 0)
+
+    flags = f"--env-id living_envs:SharedCurriculum {ONE} --num-envs 2 --total-timesteps 120"
+    for stop in (46, 86):
+        start_process()
+        train_until(stop, flags)
+    start_process()
+    train(flags)
+    levels = living_envs.TEACHER.level, living_envs.PLAN["level"], living_envs.EPISODES
+    assert (*levels, living_envs.SharedCurriculum.begun) == (14,) * 4
+
+
+def test_an_open_file_goes_on_at_its_line_until_it_is_changed(capsys):
+    def write(first):
+        lines = (f"{number} \N{EURO SIGN}\r\n" for number in range(first, first + 50))
+        Path("rows.txt").write_bytes("".join(lines).encode())
+
+    flags = f"--env-id living_envs:Reader --env-kwargs data=rows.txt {ONE} --total-timesteps 100"
+    write(first=1)
+    train_until(45, flags)
+    train_until(70, flags)
+    write(first=101)
+    train(flags)
+    assert "rows.txt has changed. The run goes on with the new data." in capsys.readouterr().out
+    assert scores() == [*range(1, 8), 102, 103, 104]
 
 
 def test_a_mapped_data_set_stays_out_of_the_checkpoints():
@@ -216,6 +281,7 @@ def test_statistics_go_on_without_the_object_and_in_a_new_run():
         ("only_scaled", 10, 10),
         ("counted_then_clipped_and_cut", 7, 7),
         ("Lives", 10, 10),
+        ("Logged", 4, 4),
     ],
 )
 @pytest.mark.parametrize("script", [dqn, ppo], ids=name_of)

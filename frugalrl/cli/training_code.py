@@ -37,7 +37,7 @@ def script_of(evaluated: str, trusted: bool) -> Iterator[Path]:
         needs_copies = kept.folder and not code.is_as_in(folders, kept)
         if needs_copies and kept.folder:
             copy = stack.enter_context(tempfile.TemporaryDirectory(prefix="frugalrl-"))
-            unsigned = shutil.ignore_patterns("__pycache__")
+            unsigned = shutil.ignore_patterns(".*", "__pycache__*")
             shutil.copytree(kept.folder, copy, ignore=unsigned, dirs_exist_ok=True)
             folders = [copy, *folders]
         stack.enter_context(importing_from([*folders, str(trust.HOME)]))

@@ -1,5 +1,6 @@
 """One Gymnasium environment, seeded in full, with its output held to its spaces."""
 
+import os
 import pickle
 from collections.abc import Mapping
 from contextlib import suppress
@@ -53,6 +54,7 @@ class CheckedEnv(gym.Wrapper):
         self.is_held = False
         self.step_info: dict[str, Any] = {}  # of the last step, whatever reset came after it
         self._counter = wrappers.score_counter(env)
+        self._outer_numbers = pickling.outer_numbers(env)
         self._games = 0  # that the counter had seen when this episode began
 
     def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
@@ -99,9 +101,11 @@ class CheckedEnv(gym.Wrapper):
     def save(self, file: IO[bytes], credentials: pickling.Credentials) -> None:
         info = b""
         with suppress(Exception):  # it may hold anything, and training does not depend on it
-            info = b"" if credentials else pickle.dumps(self.step_info)
+            info = pickle.dumps(self.step_info)
+        if any(os.fsencode(secret) in info for secret in credentials.values()):
+            info = b""
         extras = self.global_random, self.arrays, self.mask, self._games, info
-        pickling.dump(self.env, extras, file, credentials)
+        pickling.dump(self.env, extras, file, credentials, self._outer_numbers)
 
     def load(self, file: IO[bytes], credentials: pickling.Credentials) -> None:
         """The new object is not closed, as the saved one may name the same simulator."""

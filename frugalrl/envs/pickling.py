@@ -1,8 +1,17 @@
-"""The user's environment as a file, from which it goes on as the object that it was."""
+"""The user's environment as a file, from which it goes on as the object that it was.
+
+What it shares with its script or module, such as a class or a global object, is found again by
+name in today's code. A copy would no longer be equal to the original, or change along with it.
+"""
 
 import copyreg
+import inspect
+import io
 import mmap
+import os
 import pickle
+import sys
+from collections.abc import Iterator
 from typing import IO, Any
 
 import cloudpickle
@@ -13,50 +22,133 @@ from gymnasium.utils import EzPickle
 from frugalrl.envs.wrappers import layers
 
 Credentials = dict[str, str]
+Numbers = dict[tuple[str, str], float]  # by the name of a class or module, and their own
 
 
-def dump(env: gym.Env, extras: Any, file: IO[bytes], credentials: Credentials) -> None:
+def dump(
+    env: gym.Env, extras: Any, file: IO[bytes], credentials: Credentials, at_first: Numbers
+) -> None:
+    """Of the `outer_numbers`, only those that differ from `at_first` are state."""
+    names = {id(value): name for name, value in _globals_of(env).items()}
+    shared = {
+        (depth, attribute): names[id(value)]
+        for depth, layer in enumerate(layers(env))
+        for attribute, value in vars(layer).items()
+        if id(value) in names and _can_be_refilled(value)
+    }
+    numbers = {key: x for key, x in outer_numbers(env).items() if x != at_first.get(key)}
     pickler = _Pickler(file, pickle.HIGHEST_PROTOCOL)
-    pickler.classes = {type(layer) for layer in layers(env)}
+    pickler.names = names
     if credentials:  # or each number of a long list would cost a call
         pickler.persistent_id = lambda value: _without(credentials, value)
-    pickler.dump((env, extras))
+    pickler.dump((env, extras, shared, numbers))
 
 
 def load(file: IO[bytes], new: gym.Env, credentials: Credentials) -> tuple[gym.Env, Any]:
     """With the classes of `new`, and any attributes that an edit has given those since."""
-    classes = {type(layer).__qualname__: type(layer) for layer in layers(new)}
+    todays = _globals_of(new)
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
-            is_ours = (module, name) == (__name__, _todays_class.__name__)
-            return classes.__getitem__ if is_ours else super().find_class(module, name)
+            is_ours = (module, name) == (__name__, _todays.__name__)
+            return todays.__getitem__ if is_ours else super().find_class(module, name)
 
         def persistent_load(self, pieces: tuple[Any, str, list[Any]]) -> Any:
             kind, name, rest = pieces
             return _as(kind, credentials[name]).join(rest)
 
-    env, extras = Unpickler(file).load()
+    env, extras, shared, numbers = Unpickler(file).load()
     if list(map(type, layers(env))) != list(map(type, layers(new))):
         raise ValueError("it has other wrappers now")
     for saved, made in zip(layers(env), layers(new), strict=True):
         vars(saved).update(vars(made) | vars(saved))
+    for (depth, attribute), name in shared.items():
+        attributes = vars(layers(env)[depth])
+        if type(todays.get(name)) is type(attributes[attribute]):
+            attributes[attribute] = _refilled(todays[name], attributes[attribute])
+    for owner, kind, namespace in _namespaces(new):
+        for name in [name for its_owner, name in numbers if its_owner == owner]:
+            value = numbers[owner, name]
+            if kind:
+                setattr(kind, name, value)
+            elif name in namespace:
+                namespace[name] = value
     return env, extras
 
 
+def outer_numbers(env: gym.Env) -> Numbers:
+    """Those that its classes and their modules hold, such as a level that all copies share."""
+    return {
+        (owner, name): value
+        for owner, _, namespace in _namespaces(env)
+        for name, value in namespace.items()
+        if type(value) in (int, float, bool)
+    }
+
+
+def _namespaces(env: gym.Env) -> Iterator[tuple[str, type | None, Any]]:
+    """Of its classes, and the globals of their methods. A worker has no script, but has those."""
+    for kind in (kind for layer in layers(env) for kind in type(layer).__mro__):
+        if kind.__module__.partition(".")[0] not in ("gymnasium", "builtins", "typing"):
+            yield f"class {kind.__qualname__}", kind, vars(kind)
+            for method in filter(inspect.isfunction, vars(kind).values()):
+                yield f"module {kind.__module__}", None, method.__globals__
+
+
+def _globals_of(env: gym.Env) -> dict[str, Any]:
+    """By names that stay the same from command to command."""
+    found: dict[str, Any] = {}
+    for _, kind, namespace in _namespaces(env):
+        if kind is None:
+            own = (name for name in namespace if not name.startswith("__"))
+            found |= {name: namespace[name] for name in own}
+    return found | {type(layer).__qualname__: type(layer) for layer in layers(env)}
+
+
+def _can_be_refilled(value: Any) -> bool:
+    is_plain = type(value).__reduce_ex__ is object.__reduce_ex__ and hasattr(value, "__dict__")
+    has_own_pickle = type(value).__getstate__ is not object.__getstate__
+    is_code = callable(value) or inspect.ismodule(value)
+    return type(value) in (dict, list, set) or (is_plain and not has_own_pickle and not is_code)
+
+
+def _refilled(original: Any, saved: Any) -> Any:
+    if isinstance(original, list):
+        original[:] = saved
+    elif isinstance(original, dict | set):
+        content = saved.copy()
+        original.clear()
+        original.update(content)
+    else:
+        vars(original).update(vars(saved))
+    return original
+
+
 class _Pickler(cloudpickle.Pickler):
-    classes: set[type]
+    names: dict[int, str]
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, type) and value in self.classes:
-            return _todays_class, (value.__qualname__,)
+        is_code = isinstance(value, type) or inspect.isfunction(value)
+        if is_code and id(value) in self.names and not _is_of_a_module(value):
+            return _todays, (self.names[id(value)],)
         if isinstance(value, EzPickle) and type(value).__getstate__ is EzPickle.__getstate__:
             # Its own pickle holds only the constructor's arguments, and would start anew.
             new = vars(copyreg)["__newobj__"]
             return new, (type(value),), vars(value), None, None, _set_attributes
         if type(value) in (np.ndarray, np.memmap) and value.size and not value.dtype.hasobject:
             return _reduced_array(value)
+        if isinstance(value, io.TextIOWrapper | io.BufferedReader) and _is_read_from_disk(value):
+            encoding = getattr(value, "encoding", None)
+            return _reopened, (value.name, value.mode, encoding, value.tell())
         return super().reducer_override(value)
+
+
+def _is_of_a_module(value: Any) -> bool:
+    """Whether pickle finds it by an import. A script's name differs from command to command."""
+    module = sys.modules.get(value.__module__)
+    is_imported = value.__module__ != "__main__" and getattr(module, "__spec__", None) is not None
+    is_by_value = value.__module__ in cloudpickle.list_registry_pickle_by_value()
+    return is_imported and not is_by_value and getattr(module, value.__qualname__, None) is value
 
 
 def _reduced_array(array: Any) -> Any:
@@ -71,6 +163,18 @@ def _reduced_array(array: Any) -> Any:
     return NotImplemented
 
 
+def _is_read_from_disk(file: Any) -> bool:
+    return not file.closed and getattr(file, "mode", "") in ("r", "rt", "rb") and file.seekable()
+
+
+def _reopened(name: str, mode: str, encoding: str | None, position: int) -> IO[Any]:
+    if isinstance(name, int):
+        raise pickle.UnpicklingError("it holds a file that has no name")
+    file = open(name, mode, encoding=encoding)  # noqa: SIM115
+    file.seek(position)
+    return file
+
+
 def _without(credentials: Credentials, value: Any) -> tuple[Any, str, list[Any]] | None:
     """Text that holds a credential, as the name of that and the pieces around it."""
     if (kind := type(value)) in (str, bytes):
@@ -81,10 +185,10 @@ def _without(credentials: Credentials, value: Any) -> tuple[Any, str, list[Any]]
 
 
 def _as(kind: type, text: str) -> Any:
-    return text.encode() if kind is bytes else text
+    return os.fsencode(text) if kind is bytes else text
 
 
-def _todays_class(name: str) -> type:
+def _todays(name: str) -> Any:
     raise pickle.UnpicklingError(f"only a resume of its run can load this {name}")
 
 

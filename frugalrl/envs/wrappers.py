@@ -13,8 +13,8 @@ from frugalrl.errors import UsageError
 Statistics = dict[str, np.ndarray]  # by names such as "0.NormalizeObservation.obs_rms.mean"
 Place = tuple[object, str]  # an object, and one of its attributes
 
-_MEAN = re.compile(r"(\w*_)?mean_?")
-_STATISTIC = re.compile(r"(\w*_)?(mean|var|variance|std|m2|count|n)_?", re.IGNORECASE)
+_STATISTIC = re.compile(r"(\w*_|)(mean|var|variance|std|m2|count|n)_?", re.IGNORECASE)
+_SPREADS = {"var", "variance", "std", "m2"}
 
 
 def layers(env: gym.Env) -> list[Any]:
@@ -65,7 +65,7 @@ class Frozen(gym.Wrapper):
 
     def normalizer(self) -> "Normalizer | None":
         """None if no statistics touch the observations."""
-        keepers = [layer for _, layer, _ in _places(self.env) if not _only_rewards(layer)]
+        keepers = [layer for _, layer, at in _places(self.env) if _is_of_observations(layer, at)]
         if not keepers:
             return None
         chain = layers(self.env)
@@ -134,11 +134,14 @@ def _places(env: gym.Env) -> Iterator[tuple[str, Any, Place]]:
 def _places_in(layer: gym.Wrapper) -> Iterator[tuple[str, Place]]:
     held = {f"{name}.": x for name, x in vars(layer).items() if not isinstance(x, gym.Env)}
     for prefix, holder in {"": layer, **held}.items():
-        attributes = getattr(holder, "__dict__", {})
-        numbers = [name for name, value in attributes.items() if _is_numeric(value)]
-        if any(map(_MEAN.fullmatch, numbers)):
-            for name in filter(_STATISTIC.fullmatch, numbers):
-                yield prefix + name, (holder, name)
+        numbers = [name for name, x in getattr(holder, "__dict__", {}).items() if _is_numeric(x)]
+        found = [match for match in map(_STATISTIC.fullmatch, numbers) if match]
+        for mean in (match for match in found if match[2].lower() == "mean"):
+            # Those of obs_mean are obs_var and count, and not step_count.
+            own = [match for match in found if match[1].strip("_") in (mean[1].strip("_"), "")]
+            has_spread = any(match[2].lower() in _SPREADS for match in own)
+            if has_spread or isinstance(layer, gym.ObservationWrapper | gym.RewardWrapper):
+                yield from ((prefix + match[0], (holder, match[0])) for match in own)
 
 
 def _is_numeric(value: Any) -> bool:
@@ -151,8 +154,9 @@ def _assign(place: Place, value: np.ndarray) -> None:
     setattr(*place, value.item() if is_bare else value.copy())
 
 
-def _only_rewards(layer: gym.Wrapper) -> bool:
-    return isinstance(layer, NormalizeReward | gym.RewardWrapper)
+def _is_of_observations(layer: gym.Wrapper, place: Place) -> bool:
+    has_their_shape = np.shape(getattr(*place)) == layer.env.observation_space.shape != ()
+    return isinstance(layer, gym.ObservationWrapper) or has_their_shape
 
 
 def _is_function_of_observation(layer: Any) -> bool:

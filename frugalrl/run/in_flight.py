@@ -135,4 +135,4 @@ class Objects:
 
 
 def _signature(path: Path) -> str:
-    return trust.sign_files(path.with_suffix(""), path.with_suffix("").glob("*"))
+    return trust.sign_files(path.with_suffix(""), path.with_suffix("").glob("*.pickle"))

@@ -22,7 +22,7 @@ from frugalrl.logs.terminal import say
 from frugalrl.run import evaluation
 from frugalrl.run.evaluator import Evaluator
 from frugalrl.run.in_flight import ActionRecord, Objects
-from frugalrl.storage import code, files, folder, inheriting, trees
+from frugalrl.storage import code, files, folder, inheriting, inputs, trees, trust
 from frugalrl.storage.folder import RunFolder
 from frugalrl.storage.progress import Progress
 from frugalrl.storage.saving import Saver
@@ -127,9 +127,13 @@ class Lifecycle:
                 "Nothing was changed. Choose another --run-dir or --exp-name."
             )
         elif self.progress.step:
-            if changed:
-                say(f"{code.have_changed(changed)}. The run goes on with the new code.")
-            self._resume_environments()
+            data = inputs.changed((run_folder.earlier or {}).get("inputs", {}))
+            if edited := [name for name in changed if name not in data]:
+                say(f"{code.have_changed(edited)}. The run goes on with the new code.")
+            # A saved environment would hold the old data.
+            if data := [name for name in data if not name.startswith(str(self.args.init_from))]:
+                say(f"{code.have_changed(data)}. The run goes on with the new data.")
+            self._resume_environments(is_wanted=self.args.rebuild_seconds > 0 and not data)
             self.progress.restarts += 1
         return bool(saved)
 
@@ -168,6 +172,11 @@ class Lifecycle:
         say(f"Environment: {self._protocol()}")
         if self._of_resuming:
             say(self._of_resuming)
+        if not trust.key():
+            errors.warn(
+                f"{trust.key_file()} cannot be written, so this run will not be known as yours. "
+                f"Set {trust.KEY_VARIABLE} to a secret of your own, or use --trust-code later."
+            )
         if progress.step:
             say(f"Resuming from step {progress.step:,}.")
         elif run_folder.earlier and not self._saved:
@@ -218,8 +227,8 @@ class Lifecycle:
         is_due = self.saver.is_due()
         return self.progress.step + steps < until and not (is_due or self.stopper.is_told())
 
-    def _resume_environments(self) -> None:
-        saver, is_wanted = self.saver, self.args.rebuild_seconds > 0
+    def _resume_environments(self, is_wanted: bool) -> None:
+        saver = self.saver
         if is_wanted and self._record and saver.has_saved(ActionRecord.NAME):
             saver.load_store(ActionRecord.NAME)
             self.episodes_go_on = self._record.rebuild(self.stopper)

@@ -37,7 +37,7 @@ def open_run(args: AlgorithmArgs, algorithm: Algorithm) -> Iterator["TrainingRun
     """
     if args.env_processes > args.num_envs:
         errors.warn(f"--env-processes {args.env_processes} is more than --num-envs can use")
-    with ExitStack() as stack:
+    with ExitStack() as at_last, ExitStack() as stack:
         count = algorithm.workers.count(args) if algorithm.workers else 1
         if count > 1:
             check_room_for(
@@ -51,6 +51,7 @@ def open_run(args: AlgorithmArgs, algorithm: Algorithm) -> Iterator["TrainingRun
             for seed in seeds
         ]
         run = TrainingRun(algorithm, stack.enter_context(Lifecycle(args, all_envs)), stack)
+        at_last.callback(run._life.folder.forget_outputs)  # an environment may write as it closes
         try:
             yield run
         except SystemExit as exit_request:

@@ -114,10 +114,13 @@ def keep(run_dir: Path, now: Code) -> None:
 
 
 def importable_in(folder: Path) -> list[Path]:
-    """All its files, but for Python's own caches."""
+    """All its files, but for Python's own caches and what editors hide there."""
     walk = os.walk(folder, followlinks=True)
     paths = [Path(parent, name) for parent, _, names in walk for name in names]
-    return [path for path in paths if "__pycache__" not in path.relative_to(folder).parts]
+    left_out = (".", "__pycache__")
+    return [
+        p for p in paths if not any(x.startswith(left_out) for x in p.relative_to(folder).parts)
+    ]
 
 
 def is_as_in(folders: list[str], kept: Code) -> bool:

@@ -73,7 +73,7 @@ class RunFolder:
 
     def forget_outputs(self) -> None:
         """A file that changes while the run trains is one that it writes, and no input."""
-        if written := inputs.changed(self._inputs):
+        if (written := inputs.changed(self._inputs)) and (self.path / config.NAME).exists():
             self._inputs = {path: x for path, x in self._inputs.items() if path not in written}
             described = config.read(self.path, "--run-dir")
             files.write_json(self.path / config.NAME, described | {"inputs": self._inputs})

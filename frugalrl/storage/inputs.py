@@ -13,9 +13,9 @@ from frugalrl.flags import RunArgs, stored_settings
 from frugalrl.storage.checkpoints import Checkpoints
 
 MAX_BYTES, MAX_FILES = 10**9, 10_000  # of one input; past the first, only sizes and names count
-_NO_INPUT = re.compile(
-    r"(^|_)(logs?|logfile|logdir|out|outputs?|save|cache|te?mp|videos?|record|results?|key|token)(_|$)"
-)
+# Other runs may write into such a folder, and a key may be replaced.
+_OUTPUT_FOLDER = re.compile(r"(^|_)(logs?|logdir|out|outputs?|save|cache|te?mp|results?)(_|$)")
+_KEY_FILE = re.compile(r"(^|_)(key|token)_(file|path)$")
 _NAME_CODE = ("env_id", "env_wrappers", "init_from")
 
 Inputs = dict[str, str]  # for each path as it was typed, a hash of its content
@@ -57,7 +57,8 @@ def _paths_in_flags(args: RunArgs) -> Iterator[str]:
             if name in _NAME_CODE or not isinstance(word, str | Path):
                 continue
             key, _, text = str(word).partition("=") if name == "env_kwargs" else (name, "", word)
-            if not _NO_INPUT.search(key):
+            is_output = _OUTPUT_FOLDER.search(key) and os.path.isdir(text)
+            if not (is_output or _KEY_FILE.search(key)):
                 pieces = [str(text), *re.split(r"\s*[][(){},'\"]+\s*", str(text))]
                 yield from (piece for piece in pieces if re.search(r"[^\W\d]|[./].*/", piece))
 

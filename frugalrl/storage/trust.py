@@ -18,7 +18,7 @@ from typing import Any
 import platformdirs
 
 from frugalrl.errors import UsageError
-from frugalrl.storage import code, config
+from frugalrl.storage import code, config, files
 from frugalrl.storage.fingerprints import long_fingerprint
 
 KEY_VARIABLE = "FRUGALRL_KEY"
@@ -47,13 +47,15 @@ def key() -> str:
     with suppress(OSError):
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
-            with (
-                tempfile.NamedTemporaryFile("w", dir=path.parent) as new,
-                suppress(FileExistsError),
-            ):
-                print(secrets.token_hex(32), file=new, flush=True)
-                os.fsync(new.fileno())
-                os.link(new.name, path)  # whole, and only once if several runs start together
+            with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+                (new := Path(scratch, "key")).touch(mode=0o600)
+                new.write_text(secrets.token_hex(32) + "\n")
+                files.sync(new)
+                try:
+                    os.link(new, path)  # whole, and only once if several runs start together
+                except OSError:
+                    if not path.exists():  # the disk has no links
+                        new.rename(path)
         return path.read_text().strip()
     return ""
 
