@@ -3,20 +3,19 @@
     python report.py sweeps/lr --out reports/lr
 
 Any run or sweep folders will do, finished or not, and TensorBoard folders of CleanRL and
-Stable-Baselines3. More is in docs/reports.md.
+Stable-Baselines3. More is in docs/sweeps.md.
 """
 
 import argparse
 import sys
 from pathlib import Path
 
-from frugalrl.cli.exits import exit_statuses
-from frugalrl.storage import files
-from frugalrl.tools import reports
-from frugalrl.tools.options import at_least
+from frugalrl import files, report
+from frugalrl.errors import exit_statuses
+from frugalrl.report import at_least
 
 
-def report(argv: list[str]) -> int:
+def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
     )
@@ -25,12 +24,12 @@ def report(argv: list[str]) -> int:
     add("--out", type=files.typed_path, default=Path("report"), help="by default report/")
     add("--jobs", type=at_least(1), metavar="N", help="the most evaluations at once")
     add("--env-kwargs", nargs="+", default=[], metavar="KEY=VALUE", help="the runs' credentials")
-    reports.add_options(parser)
+    report.add_options(parser)
     options = parser.parse_intermixed_args(argv)
-    wishes = reports.read_wishes(options, typed=options.env_kwargs)
-    return int(not reports.write(options.folders, options.out, wishes))
+    wanted = report.read_options(options, typed=options.env_kwargs)
+    return int(not report.make(options.folders, options.out, wanted))
 
 
 if __name__ == "__main__":
     with exit_statuses():
-        sys.exit(report(sys.argv[1:]))
+        sys.exit(main(sys.argv[1:]))

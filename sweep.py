@@ -8,21 +8,35 @@ Flags after -- go to every run. Repeat the command to continue. More is in docs/
 """
 
 import argparse
+import math
 import os
 import sys
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from frugalrl import UsageError, flags
-from frugalrl.cli.exits import exit_statuses
-from frugalrl.cluster import connecting, shipping
-from frugalrl.compute import jobs
-from frugalrl.logs.output import forgiving_output
-from frugalrl.logs.terminal import say
-from frugalrl.storage import files
-from frugalrl.tools import reports
-from frugalrl.tools.options import at_least, within
-from frugalrl.tools.sweeps import checking, grid, plan, running, scripts, spreading
+from frugalrl import UsageError, files, jobs, report, sweep
+from frugalrl.args import NonNegative, Positive, check_share, flag
+from frugalrl.errors import exit_statuses
+from frugalrl.ray import connect
+from frugalrl.ray import sweep as on_ray
+from frugalrl.report import at_least
+from frugalrl.terminal import forgiving_output, say
+
+
+def _within(allowed: Any) -> Callable[[str], float]:
+    """For argparse, a number of a type such as `Positive`."""
+    [limits] = allowed.__metadata__
+
+    def read(text: str) -> float:
+        with suppress(ValueError):
+            if math.isfinite(number := float(text)) and limits.low <= number <= limits.high:
+                return number
+        raise argparse.ArgumentTypeError(f"{text!r} is not {limits.wording}")
+
+    return read
 
 
 def read_options(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
@@ -39,9 +53,9 @@ def read_options(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     add("--track", action="store_true", help="log the runs to wandb, as one group")
     add("--dry-run", action="store_true", help="check and list the runs, and train nothing")
     add("--keep-old-runs", action="store_true", help="though the code has changed since they began")
-    reports.add_options(parser)
+    report.add_options(parser)
     add = parser.add_argument_group("on a Ray cluster").add_argument
-    positive, share = within(flags.Positive), within(flags.NonNegative)
+    positive, share = _within(Positive), _within(NonNegative)
     add("--ray-address", metavar="HOST:PORT", help="of a cluster that this machine is in, or auto")
     add("--cpus-per-run", type=positive, metavar="X", help="by default 1")
     add("--gpus-per-run", type=share, metavar="X", help="such as 1 or 0.25; by default 0")
@@ -56,58 +70,56 @@ def read_options(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
         )
     for name in ("cpus_per_run", "gpus_per_run", "ray_files", "ray_timeout"):
         if vars(options)[name] is not None and options.ray_address is None:
-            raise UsageError(f"{flags.flag(name)} needs --ray-address")
+            raise UsageError(f"{flag(name)} needs --ray-address")
     return options, argv[cut + 1 :] + ["--track"] * options.track
 
 
-def find_cluster(options: argparse.Namespace) -> spreading.Cluster | None:
+def find_cluster(options: argparse.Namespace) -> on_ray.Cluster | None:
     if options.ray_address is None:
         return None
     cpus, gpus = options.cpus_per_run or 1, options.gpus_per_run or 0
-    flags.check_share("cpus_per_run", cpus)
-    flags.check_share("gpus_per_run", gpus)
-    timeout, named = options.ray_timeout or 30, shipping.named_files(options.ray_files or ())
-    connecting.ray_module()
-    return spreading.Cluster(
-        connecting.reachable(options.ray_address, timeout), timeout, cpus, gpus, named
+    check_share("cpus_per_run", cpus)
+    check_share("gpus_per_run", gpus)
+    timeout, named = options.ray_timeout or 30, connect.named_files(options.ray_files or ())
+    connect.ray_module()
+    return on_ray.Cluster(
+        connect.reachable(options.ray_address, timeout), timeout, cpus, gpus, named
     )
 
 
-def sweep(argv: list[str]) -> int:
+def main(argv: list[str]) -> int:
     options, fixed = read_options(argv)
-    paths = scripts.find(options.scripts)
+    paths = sweep.find_scripts(options.scripts)
     out = options.out or Path("sweeps") / "-vs-".join(path.stem for path in paths)
-    wishes = reports.read_wishes(options, typed=fixed)
-    axes = grid.read_axes(options.grid, fixed)
+    for_report = report.read_options(options, typed=fixed)
+    axes = sweep.read_axes(options.grid, fixed)
     if "seed" in axes and options.seeds > 1:
         raise UsageError("give --seeds or --grid seed=..., not both")
-    combinations = grid.combinations(axes, options.seeds * len(paths))
+    combinations = sweep.combinations(axes, options.seeds * len(paths))
     cluster = find_cluster(options)
-    request = checking.Request(
-        str(out), fixed, list(axes), combinations, options.seeds, bool(cluster)
-    )
+    request = sweep.Request(str(out), fixed, list(axes), combinations, options.seeds, bool(cluster))
 
     with jobs.shared_compilations() as env:
         say(f"Checking the flags of {len(paths) * len(combinations) * options.seeds} runs.")
-        runs, gpus, code = scripts.check(paths, request, env)
-        scripts.check_for_old_code(runs, out, options.keep_old_runs)
+        runs, gpus, code = sweep.check_scripts(paths, request, env)
+        sweep.check_for_old_code(runs, out, options.keep_old_runs)
         to_do = [run for run in runs if not run.is_finished]
         say(f"{len(runs)} runs in {out}: {len(runs) - len(to_do)} finished, {len(to_do)} to train.")
         if options.dry_run:
             say("\n".join(run.name for run in to_do))
             return 0
         files.make_folder(out, "--out")
-        plan.write(out, [run.name for run in runs])
+        sweep.write_plan(out, [run.name for run in runs])
         if cluster:
             env = {name: os.environ[name] for name in ["WANDB_MODE"] if name in os.environ}
-            run_all = partial(spreading.run_all, cluster, code, at_once=options.jobs)
+            run_all = partial(on_ray.run_all, cluster, code, at_once=options.jobs)
         else:
             run_all = partial(jobs.run_all, at_once=options.jobs, gpus=gpus)
         env["WANDB_RUN_GROUP"] = os.environ.get("WANDB_RUN_GROUP", out.resolve().name)
-        failed = running.train(out, to_do, env, run_all)
+        failed = sweep.train(out, to_do, env, run_all)
 
     try:
-        is_whole = reports.write([out], out / "report", wishes)
+        is_whole = report.make([out], out / "report", for_report)
     except UsageError as error:  # such as when no run came as far as its first step
         is_whole = False
         say(f"No report: {error}")
@@ -118,4 +130,4 @@ def sweep(argv: list[str]) -> int:
 
 if __name__ == "__main__":
     with exit_statuses(), forgiving_output():
-        sys.exit(sweep(sys.argv[1:]))
+        sys.exit(main(sys.argv[1:]))

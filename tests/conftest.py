@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 import signal
@@ -6,6 +7,8 @@ from pathlib import Path
 import jax
 import pytest
 from hypothesis import settings
+
+from frugalrl import AlgorithmArgs, Spec, algorithm, devices
 
 # Inherited by the scripts that tests start, too. Nothing leaves the machine.
 os.environ |= {
@@ -24,6 +27,7 @@ os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 if jax.__version_info__[:2] == (0, 10):  # XLA aborts on a flag that it lacks
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
     os.environ["XLA_FLAGS"] += " --xla_cpu_parallel_codegen_split_count=1"
+devices.set_xla_flags()  # as `main` does, before any test computes
 # The workers fill the cores already, so more threads in XLA or BLAS would only spin.
 os.environ |= {"NPROC": "1", "OPENBLAS_NUM_THREADS": "1"}
 
@@ -34,6 +38,30 @@ gc.set_threshold(50_000, 10, 100)  # tracing makes many small objects
 jax.config.update("jax_numpy_rank_promotion", "raise")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# Tracing a run's functions takes longer than most of these runs train. So that a process traces
+# them once for runs that differ only in their bookkeeping, such runs' `Args` are equal here, as are
+# `Spec`s with equal contents. To compare all the flags of two `Args`, compare their `vars`.
+BOOKKEEPING = """
+preset exp_name device init_from dry_run track capture_video log_interval profile eval_interval
+eval_episodes save_model evaluate export trust_code run_dir checkpoint_seconds keep_checkpoints
+resume_from max_seconds max_episode_steps env_kwargs env_wrappers env_backend env_processes log_info
+rebuild_envs rebuild_seconds
+""".split()  # noqa: SIM905
+for name in BOOKKEEPING:
+    AlgorithmArgs.__dataclass_fields__[name].compare = False
+
+
+def contents_of(spec):
+    arrays = jax.tree.leaves((spec.first_obs, spec.action_bounds))
+    return spec.layout, spec.action, spec.num_actions, spec.choices, *(x.tobytes() for x in arrays)
+
+
+Spec.__eq__ = lambda spec, other: (
+    isinstance(other, Spec) and contents_of(spec) == contents_of(other)
+)
+Spec.__hash__ = lambda spec: hash(contents_of(spec))
+algorithm.jitted_init = functools.lru_cache(64)(algorithm.jitted_init.__wrapped__)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -9,16 +9,19 @@ import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import av
 import numpy as np
 import pytest
 
 import dqn_atari
-from frugalrl.cli.settings import read_args
-from frugalrl.run import evaluation
-from frugalrl.run.lifecycle import Lifecycle
-from frugalrl.storage.checkpoints import Checkpoints
+from frugalrl import TrainingRun
+from frugalrl.algorithm import Policy
+from frugalrl.checkpoint import Checkpoints
+from frugalrl.command_line import read_args
+from frugalrl.evaluate import evaluate_saved_model, run_episodes
+from frugalrl.serialize import Notes
 
 ROOT = Path(__file__).resolve().parent.parent
 ENVIRONMENT = {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
@@ -39,21 +42,27 @@ def train(flags, run_dir="run", script=dqn_atari):
 
 
 def evaluate(flags, script=dqn_atari):
-    evaluation.evaluate(script.ALGORITHM, parse(flags, script))
+    evaluate_saved_model(script.ALGORITHM, parse(flags, script))
+
+
+def play_episodes(envs, act, model, count, seed):
+    """As an evaluation does, with `act(model, obs, key)` for a policy."""
+    algorithm = SimpleNamespace(policy=lambda args, *given: act(*given), init_carry=None)
+    return run_episodes(envs, Policy(algorithm, None), model, Notes({}), count, seed)
 
 
 @contextmanager
 def stopped_at(step):
     """What trains in this block gets a SIGTERM in the round that reaches `step`."""
-    add_steps = Lifecycle.add_steps
+    add_steps = TrainingRun._add_steps
 
-    def add_then_signal(life, *steps):
-        add_steps(life, *steps)
-        if life.progress.step >= step:
+    def add_then_signal(training, *steps):
+        add_steps(training, *steps)
+        if training.step >= step:
             signal.raise_signal(signal.SIGTERM)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit, match="143"):
-        patch.setattr(Lifecycle, "add_steps", add_then_signal)
+        patch.setattr(TrainingRun, "_add_steps", add_then_signal)
         yield
 
 

@@ -9,7 +9,8 @@ from tensorboardX import RecordWriter
 from tensorboardX.proto.event_pb2 import Event
 
 import report
-from frugalrl.tools.reports import grouping, reading
+from frugalrl.report.group import by_task
+from frugalrl.report.read import read_all
 
 
 def write_run(path, returns=(1, 2), finished=True, script="a.py", source="", more=(), **settings):
@@ -44,10 +45,10 @@ def write_events(path, returns, tag="rollout/ep_rew_mean"):
 
 
 def tasks_in(folder="runs"):
-    return grouping.by_task(reading.read_all([Path(folder)])[0])[0]
+    return by_task(read_all([Path(folder)])[0])[0]
 
 
 def run_report(line, expect=0):
-    assert report.report(shlex.split(line)) == expect
+    assert report.main(shlex.split(line)) == expect
     with Path("report/results.csv").open(encoding="utf-8", newline="") as file:
         return list(csv.DictReader(file))

@@ -1,17 +1,32 @@
 """Imports point one way."""
 
 import ast
+import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
-from helpers import ROOT
+from helpers import ENVIRONMENT, ROOT
 
 import frugalrl
 
 # Each may import only what stands before it.
-LAYERS = "credentials errors flags storage logs compute envs cluster run tools cli".split()  # noqa: SIM905
-UPWARDS = {"frugalrl.envs.lookup.is_atari"}  # `Args` asks it, as its defaults differ on Atari
+ORDER = """
+credentials signals errors args files system devices terminal timing fingerprint migrate config
+user_code trust run_dir replay_disk replay_device serialize checkpoint init_from rollout logger
+envs.spec envs.atari envs.goals envs.wrappers envs.pickling envs.actions envs.observations envs.base
+envs.translate envs.envpool envs.single envs.gymnasium envs.subprocess envs.make envs.restore
+update algorithm workers evaluate memory jobs ray.connect ray.actors ray.sweep run command_line
+agent export sweep entry report.score_files report report.read report.group report.stats
+report.tables report.figures report.page report.write
+""".split()  # noqa: SIM905
+UPWARDS = {
+    ("args", "envs.make"),  # `Args` asks whether an id is Atari's, where its defaults differ
+    ("migrate", "checkpoint"),  # for a type's name
+    ("report", "report.write"),  # which is slow to import
+}
 SCRIPTS = [path for path in ROOT.glob("*.py") if path.stem not in ("replay", "sweep", "report")]
 OURS = {path.stem for path in ROOT.glob("*.py")}
 
@@ -26,13 +41,25 @@ def imports(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def test_each_part_of_the_library_imports_only_those_below_it():
-    for path in set(ROOT.glob("frugalrl/**/*.py")) - {ROOT / "frugalrl/__init__.py"}:
-        own = LAYERS.index(path.relative_to(ROOT).parts[1].removesuffix(".py"))
-        for package, *rest in (name.split(".") for name in set(imports(path)) - UPWARDS):
-            assert package not in OURS, path
-            if package == "frugalrl":
-                assert rest[0] in LAYERS[: own + 1], f"{path} imports {rest[0]}"
+def module_of(name):
+    """Such as envs.base for frugalrl.envs.base.Envs."""
+    parts = name.split(".")[1:]
+    return ".".join(parts[:2]) if ".".join(parts[:2]) in ORDER else parts[0]
+
+
+def test_each_module_imports_only_those_before_it():
+    for path in ROOT.glob("frugalrl/**/*.py"):
+        own = ".".join(path.relative_to(ROOT / "frugalrl").with_suffix("").parts)
+        own, names = own.removesuffix(".__init__"), set(imports(path))
+        assert not {name.partition(".")[0] for name in names} & OURS, path
+        for other in {module_of(name) for name in names if name.startswith("frugalrl.")}:
+            assert (own, other) in UPWARDS or ORDER.index(other) < ORDER.index(own), (own, other)
+
+
+def test_the_disk_and_the_device_use_no_private_name_of_the_replay():
+    for name in ("replay_disk", "replay_device", "memory", "run"):
+        source = (ROOT / "frugalrl" / f"{name}.py").read_text()
+        assert not re.findall(r"\b(?:replay|frames|trial|store)\._\w+", source)
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
@@ -54,12 +81,24 @@ def test_every_public_name_is_there():
 @pytest.mark.parametrize(
     ("program", "absent"),
     [
-        ("import ddpg; ddpg.frugalrl.main", "ray frugalrl.cluster frugalrl.tools"),
-        ("import report; from frugalrl.tools.reports import writing", "jax"),
+        ("import ddpg; ddpg.frugalrl.main", "ray frugalrl.ray frugalrl.sweep frugalrl.report"),
+        ("import report, frugalrl.report.write, frugalrl.envs.subprocess", "jax"),
     ],
 )
-def test_what_is_not_needed_is_not_loaded(program, absent):
-    check = f"{program}; import sys; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", check], cwd=ROOT, text=True).split()
-    assert "frugalrl.storage" in loaded
+def test_what_is_not_needed_is_not_loaded_and_an_import_changes_nothing(program, absent):
+    check = f"""
+import os, signal, sys, threading, warnings
+def process():
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    flags = [os.environ.get(name) for name in ("XLA_FLAGS", "XLA_PYTHON_CLIENT_PREALLOCATE")]
+    return handlers, flags, warnings.showwarning, threading.active_count()
+before = process()
+{program}
+assert process() == before
+print(*sys.modules)
+"""
+    Path("check.py").write_text(check)
+    env = {name: x for name, x in os.environ.items() if not name.startswith("XLA_")} | ENVIRONMENT
+    loaded = subprocess.check_output([sys.executable, "check.py"], env=env, text=True).split()
+    assert "frugalrl.run_dir" in loaded
     assert not set(absent.split()) & set(loaded)

@@ -22,6 +22,9 @@ class Args(frugalrl.AlgorithmArgs):
     breaks: bool = False
 
 
+PRESETS = {}
+
+
 class State(NamedTuple):
     model: Any
 
@@ -58,4 +61,4 @@ def train(args):
 
 
 if __name__ == "__main__":
-    frugalrl.main(Args, {}, train, algorithm=ALGORITHM)
+    frugalrl.main(Args, PRESETS, train, algorithm=ALGORITHM)

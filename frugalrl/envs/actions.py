@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from frugalrl.envs import faults
-from frugalrl.envs.request import Request
+from frugalrl import errors
+from frugalrl.envs.spec import Request
 from frugalrl.errors import explain
 
 MAX_ACTIONS = 65_536  # of combinations, or of the options of all choices together
@@ -76,7 +76,9 @@ class Discrete(Actions):
         combinations = math.prod(self._sizes.tolist()) if is_countable else None
 
         if mask_size not in (None, options, combinations):
-            raise faults.fault(self._env_id, f"gave a mask of {mask_size} for the actions {own}")
+            raise errors.environment_fault(
+                self._env_id, f"gave a mask of {mask_size} for the actions {own}"
+            )
         self._mask_size = mask_size
         # A mask of the combinations cannot be taken apart into one for each choice.
         self._has_joint_mask = mask_size not in (None, options)
@@ -115,17 +117,19 @@ class Discrete(Actions):
         mask = np.zeros((len(rows), self._mask_size or 0), bool)
         for index, row in enumerate(rows):
             if row is None and not is_last[index]:
-                raise faults.fault(self._env_id, "gave an action_mask at first, but now none")
+                raise errors.environment_fault(
+                    self._env_id, "gave an action_mask at first, but now none"
+                )
             if row is not None and row.size != self._mask_size:
                 deed = f"gave an action_mask of {row.size}, after one of {self._mask_size}"
-                raise faults.fault(self._env_id, deed)
+                raise errors.environment_fault(self._env_id, deed)
             mask[index] = False if row is None else row.ravel()
 
         parts = [mask] if self._has_joint_mask else _by_choice(mask, self._sizes)
         is_stuck = ~np.all([part.any(axis=1) for part in parts], axis=0)
         if (is_stuck & ~is_last).any():
             deed = "gave an action_mask with no legal action, though the episode has not ended"
-            raise faults.fault(self._env_id, deed)
+            raise errors.environment_fault(self._env_id, deed)
         mask[is_stuck] = True  # nothing is chosen there, but a maximum over no action is NaN
         return self.offered_mask(mask)
 

@@ -1,27 +1,41 @@
-"""The interface that scripts see: every step is a real transition, and games are scored whole."""
+"""The interface that scripts see, in which every step is a real transition.
+
+A game is an episode as it is scored. On Atari with --episodic-life, the learner sees several in it.
+"""
 
 import dataclasses
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Self
 
 import gymnasium as gym
 import numpy as np
+import optree
 from numpy.typing import ArrayLike
 
-from frugalrl.envs import faults, goals, infos, kinds
+from frugalrl import errors
+from frugalrl.envs import goals
 from frugalrl.envs.actions import Discrete, offer
-from frugalrl.envs.observations import Observer
-from frugalrl.envs.parts import Parts
-from frugalrl.envs.record import Record
-from frugalrl.envs.request import Outcome, RawObs, Request
-from frugalrl.envs.spec import ArraySpec, Layout, Path, Spec, leaves_of, tree_of
-from frugalrl.envs.steps import Episode, Step, Tally
+from frugalrl.envs.observations import Observer, Parts, check_floats, image_spec, spec_by_shape
+from frugalrl.envs.spec import (
+    ArraySpec,
+    Episode,
+    Layout,
+    Outcome,
+    Path,
+    RawObs,
+    Request,
+    Spec,
+    Step,
+    Tally,
+    leaves_of,
+    tree_of,
+)
 from frugalrl.envs.wrappers import Normalizer, Statistics
-from frugalrl.errors import UsageError
-from frugalrl.logs.timing import timed
+from frugalrl.errors import UsageError, warn_once
+from frugalrl.timing import timed
 
 GoalReward = Callable[[Any, Any, Any], Any]  # from achieved goals, desired goals and packed infos
 
@@ -38,7 +52,7 @@ class Envs(ABC):
     has_statistics = False  # whether a wrapper keeps running ones
     bytes_each = 0.0  # of RAM, where that was measured
     is_mid_step = False  # it stays so after a fault
-    record: Record | None = None  # in training
+    record: Any = None  # of the actions in training; see restore.py
     _seed_period: int  # with a record, the rounds after which a game's end brings a new seed
 
     def __init__(
@@ -59,7 +73,7 @@ class Envs(ABC):
         self.lost_life = np.zeros(self.num_envs, bool)  # in the last step, on Atari
         self.starts = np.ones(self.num_envs, bool)  # whether `obs` is the first of an episode
         self._request = request
-        self._blame = faults.blaming_environment(request.env_id)
+        self._blame = errors.blaming_environment(request.env_id)
         self._obs_maps: list[Callable[[Any], Any]] = []
         self._tally: Tally | None = None
         self._scores = np.zeros(self.num_envs)
@@ -98,7 +112,7 @@ class Envs(ABC):
 
     @property
     def stacked(self) -> bool:
-        """Whether the first axis of an observation's pictures is a sliding stack of frames."""
+        """Whether the first axis of an observation's images is a sliding stack of frames."""
         return any(leaf.stacked for leaf in self._leaves.values())
 
     @property
@@ -133,7 +147,7 @@ class Envs(ABC):
             (path, dataclasses.replace(leaf, dtype=canonicalize_dtype(leaf.dtype)))
             for path, leaf in self._leaves.items()
         )
-        first_obs = tree_of((path, batch[:1]) for path, batch in leaves_of(self.obs))
+        first_obs = optree.tree_map(lambda batch: batch[:1], self.obs)
         shape = self.action_space.shape or ()
         spec = functools.partial(Spec, obs, first_obs, goal_reward=self._checked_goal_reward)
         if self.choices:
@@ -155,9 +169,6 @@ class Envs(ABC):
     def start_tally(self) -> Tally:
         self._tally = Tally()
         return self._tally
-
-    def start_record(self, seed_number: int = 0) -> None:
-        self.record = Record(self._seed_period, seed_number, self._now.arrays)
 
     def random_actions(self, rng: np.random.Generator) -> np.ndarray:
         """A legal action for each environment, ready for `step`."""
@@ -181,7 +192,7 @@ class Envs(ABC):
                 if (record := self.record) and record.begin_step(actions):
                     self._plan_seeds(record.due_number, record.is_due)
                 outcome = self._step(self._actions.decode(actions))
-            faults.check_floats(self._request.env_id, "a reward", outcome.rewards)
+            check_floats(self._request.env_id, "a reward", outcome.rewards)
             obs = self.obs
             next_obs, mask = self._observe(outcome.last, outcome.game_over, new_games=False)
             if outcome.after_resets is outcome.last:
@@ -213,7 +224,7 @@ class Envs(ABC):
         """The wrappers of every environment go on from these."""
 
     def normalizer(self) -> Normalizer | None:
-        """What frozen wrappers do to an observation, if these play a model in this process."""
+        """What frozen wrappers do to an observation, if these evaluate a model in this process."""
         return None
 
     def snapshot(self) -> Any:
@@ -226,11 +237,11 @@ class Envs(ABC):
             first = self._restart(snapshot, step)
         self._begin_games(first)
         if self.record:
-            self.start_record(seed_number=step)
+            self.record.begin(step, self._now.arrays)
 
     @abstractmethod
     def render(self) -> np.ndarray:
-        """An RGB picture of the first environment."""
+        """An RGB image of the first environment."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -274,7 +285,7 @@ class Envs(ABC):
         env_id, obs = self._request.env_id, self.obs
         if not (isinstance(obs, dict) and {"achieved_goal", "desired_goal"} <= obs.keys()):
             raise UsageError(
-                "hindsight (--her) needs observations with the keys achieved_goal and "
+                "--her needs observations with the keys achieved_goal and "
                 f"desired_goal, which those of {env_id} lack"
             )
         achieved, desired = (
@@ -282,14 +293,14 @@ class Envs(ABC):
             for key in ("achieved_goal", "desired_goal")
         )
         if achieved != desired:
-            raise UsageError(f"hindsight (--her) needs the two goals of {env_id} to have one shape")
+            raise UsageError(f"--her needs the two goals of {env_id} to have one shape")
         with self._blame:
             own, reads_info = self._find_goal_reward()
 
         def compute_reward(achieved_goal: Any, desired_goal: Any, infos: Any = None) -> np.ndarray:
             with self._blame:
                 rewards = np.asarray(own(achieved_goal, desired_goal, infos), np.float64)
-            faults.check_floats(env_id, "a reward from compute_reward", rewards)
+            check_floats(env_id, "a reward from compute_reward", rewards)
             return rewards.astype(np.float32)
 
         vars(compute_reward)["pack_info"] = goals.pack_info if reads_info else None
@@ -329,14 +340,14 @@ class Envs(ABC):
             if leaf.shape != batch.shape[1:]:
                 continue
             if leaf.kind == "grid" and batch.dtype.kind == "f":
-                return kinds.picture(batch, leaf.channel_axes, leaf.stacked)
+                return image_spec(batch, leaf.channel_axes, leaf.stacked)
             return dataclasses.replace(leaf, dtype=batch.dtype)
         # The replay stores a sliding stack's frames once, which needs the stack's axis as it was.
         stacks = [leaf.shape[:1] for leaf in self._leaves.values() if leaf.stacked]
         stacked = batch.ndim > 2 and batch.shape[1:2] in stacks
         if stacked and batch.ndim == 4 and self._request.structured:
-            return kinds.picture(batch, (0,), stacked)
-        leaf = kinds.by_shape(batch, "auto", self._request.structured)
+            return image_spec(batch, (0,), stacked)
+        leaf = spec_by_shape(batch, "auto", self._request.structured)
         return dataclasses.replace(leaf, stacked=stacked)
 
     def _keep_score(self, outcome: Outcome) -> list[Episode]:
@@ -362,7 +373,7 @@ class Envs(ABC):
     def _take_numbers(self, env: int) -> dict[str, float]:
         best, self._best_successes[env] = self._best_successes[env], np.nan
         request = self._request
-        return infos.episode_numbers(request.env_id, self._info_of(env), best, request.log_info)
+        return episode_numbers(request.env_id, self._info_of(env), best, request.log_info)
 
 
 def hashed_seeds(entropy: int | Sequence[int], count: int) -> list[int]:
@@ -371,3 +382,45 @@ def hashed_seeds(entropy: int | Sequence[int], count: int) -> list[int]:
 
 def numbered_seeds(first_seeds: list[int], number: int) -> list[int]:
     return hashed_seeds([*first_seeds, number], len(first_seeds)) if number else first_seeds
+
+
+# The numbers that an episode's info holds
+
+
+def info_number(value: Any) -> float | None:
+    """None unless it is one finite number or boolean."""
+    if isinstance(value, list | tuple) and len(value) == 1:
+        value = value[0]
+    if hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1:
+        value = value.item()
+    is_number = isinstance(value, int | float) and abs(value) < math.inf
+    return float(value) if is_number else None
+
+
+def episode_numbers(
+    env_id: str, last_info: Mapping[str, Any], best_success: float, keys: tuple[str, ...]
+) -> dict[str, float]:
+    """`is_success` counts at the end, as in Fetch, and `success` at any step, as in MetaWorld."""
+    numbers = {}
+    for key in keys:
+        if key not in last_info:
+            known = ", ".join(map(str, last_info)) or "none"
+            problem = f"is not in the info of {env_id} at an episode's end"
+            _warn_of(key, problem, f" Its keys: {known}")
+        elif (value := info_number(last_info[key])) is None:
+            _warn_of(key, f"is not a finite number in the info of {env_id}", "")
+        else:
+            numbers[key] = value
+    if (at_the_end := info_number(last_info.get("is_success"))) is not None:
+        numbers["success"] = at_the_end
+    elif not math.isnan(best_success):
+        numbers["success"] = float(best_success)
+    return numbers
+
+
+_first_details: dict[tuple[str, str], str] = {}
+
+
+def _warn_of(key: str, problem: str, details: str) -> None:
+    details = _first_details.setdefault((key, problem), details)  # an info's keys may vary
+    warn_once(f"--log-info {key} {problem}.{details}")

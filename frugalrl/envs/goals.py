@@ -1,4 +1,4 @@
-"""Rewards for goals that were not the episode's own, as hindsight replay needs them."""
+"""Rewards for goals that were not the episode's own, for hindsight experience replay (HER)."""
 
 import dis
 import inspect
@@ -8,8 +8,8 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import optree
 
-from frugalrl.envs.spec import leaves_of, tree_of
 from frugalrl.errors import UsageError
 
 MAX_INFO_NUMBERS = 1_000  # in an array of an info that the replay keeps
@@ -44,7 +44,7 @@ class OwnReward:
         self, function: Callable[..., Any], achieved_goal: Any, desired_goal: Any, packed: Any
     ) -> np.ndarray:
         """`packed` has each step's `pack_info`, or is None if the function reads no info."""
-        count = len(next(leaves_of(achieved_goal))[1])
+        count = len(optree.tree_leaves(achieved_goal)[0])
         infos: Any = {} if packed is None else np.array(list(map(_unpack_info, packed)))
 
         def together() -> np.ndarray:
@@ -99,7 +99,7 @@ def _unpack_info(packed: bytes) -> dict[str, Any]:
 
 
 def _row(goals: Any, row: int) -> Any:
-    return tree_of((path, batch[row]) for path, batch in leaves_of(goals))
+    return optree.tree_map(lambda batch: batch[row], goals)
 
 
 def _agree(together: Callable[[], np.ndarray], by_rows: Callable[[], np.ndarray]) -> bool:

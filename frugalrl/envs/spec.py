@@ -1,13 +1,18 @@
-"""The shapes and types of what an environment gives and takes, and how a network reads them."""
+"""The types of what environments give and take, and how a network reads their observations."""
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections import namedtuple
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn, Self
 
 import numpy as np
-from numpy.typing import DTypeLike
+import optree
+from numpy.typing import ArrayLike, DTypeLike
+
+from frugalrl.credentials import hidden
+from frugalrl.errors import UsageError
 
 MASK_KEY = "action_mask"
 Path = tuple[str, ...]  # the keys that lead to a leaf; none for a bare array
@@ -21,14 +26,14 @@ class ArraySpec:
     dtype: DTypeLike = np.float32
     stacked: bool = False  # whether the first axis is a sliding stack of frames, oldest first
     kind: Literal["vector", "picture", "grid", "mask"] = "vector"
-    channel_axes: tuple[int, ...] = ()  # of a picture or a grid: all but its height and width
+    channel_axes: tuple[int, ...] = ()  # of an image or a grid: all but its height and width
     levels: tuple[int, int] = (0, 0)  # of a grid: the lowest number in a cell, and the highest
 
     def zeros(self, *leading: int) -> np.ndarray:
         return np.zeros((*leading, *self.shape), self.dtype)
 
     def channels_last(self, batch: Any) -> Any:
-        """Pictures or grids as [batch, height, width, channels], the oldest frame's first."""
+        """Images or grids as [batch, height, width, channels], the oldest frame's first."""
         leading = batch.ndim - len(self.shape)
         sides = [axis for axis in range(len(self.shape)) if axis not in self.channel_axes]
         order = [leading + axis for axis in (*sides, *self.channel_axes)]
@@ -72,21 +77,21 @@ class Layout:
 
     def inputs(self, obs: Any) -> Inputs:
         """For NumPy and JAX arrays, under `jit` too. The batch may have several axes."""
-        pictures, grids, vectors = [], [], []
+        images, grids, vectors = [], [], []
         for path, leaf in self.leaves:
             batch = leaf_at(obs, path)
             if leaf.kind == "picture":
-                pictures.append(leaf.channels_last(_to_float(batch)))
+                images.append(leaf.channels_last(_to_float(batch)))
             elif leaf.kind == "grid":
                 grids.append(leaf.one_hot(batch))
             elif leaf.kind == "vector":
                 vectors.append(leaf.flat(_to_float(batch)))
         if not vectors:
-            vectors.append(np.zeros((*(pictures + grids)[0].shape[:-3], 0), np.float32))
+            vectors.append(np.zeros((*(images + grids)[0].shape[:-3], 0), np.float32))
         if len(vectors) == 1:
-            return Inputs(pictures, grids, vectors[0])
+            return Inputs(images, grids, vectors[0])
         library = next((x.__array_namespace__() for x in vectors if type(x) is not np.ndarray), np)
-        return Inputs(pictures, grids, library.concatenate(vectors, axis=-1))
+        return Inputs(images, grids, library.concatenate(vectors, axis=-1))
 
     def mask(self, obs: Any) -> Any:
         """Which actions are legal, as booleans [batch, num_actions]; or True if all always are."""
@@ -96,7 +101,7 @@ class Layout:
         return True
 
     def map_pictures(self, function: Callable[..., Any], obs: Any, *others: Any) -> Any:
-        """`obs` with `function(picture, ...)` for each picture. `others` have the keys of `obs`."""
+        """`obs` with `function(image, ...)` for each image. `others` have the keys of `obs`."""
 
         def mapped(path: Path, leaf: ArraySpec) -> Any:
             arrays = [leaf_at(tree, path) for tree in (obs, *others)]
@@ -105,7 +110,7 @@ class Layout:
         return tree_of((path, mapped(path, leaf)) for path, leaf in self.leaves)
 
     def newest_frames(self, obs: Any) -> Any:
-        """Of the first uint8 picture or grid, as [batch, height, width, channels]; else None."""
+        """Of the first uint8 image or grid, as [batch, height, width, channels]; else None."""
         for path, leaf in self.leaves:
             if leaf.kind in ("picture", "grid") and leaf.dtype == np.uint8:
                 batch = leaf_at(obs, path)
@@ -137,13 +142,10 @@ class Spec:
         return Layout(tuple(leaves_of(self.obs)))
 
 
-def leaves_of(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def leaves_of(tree: Any) -> list[tuple[Path, Any]]:
     """Of nested dicts, in the order of their keys, which is JAX's order too."""
-    if isinstance(tree, dict):
-        for key in sorted(tree):
-            yield from leaves_of(tree[key], (*path, key))
-    else:
-        yield path, tree
+    paths, leaves, _ = optree.tree_flatten_with_path(tree)
+    return list(zip(paths, leaves, strict=True))
 
 
 def tree_of(leaves: Iterable[tuple[Path, Any]]) -> Any:
@@ -171,3 +173,140 @@ def leaf_name(path: Path) -> str:
 def _to_float(batch: Any) -> Any:
     floats = batch.astype(np.float32)
     return floats * np.float32(1 / 255) if batch.dtype == np.uint8 else floats
+
+
+# What a step gives back
+
+
+class _Episode(NamedTuple):
+    env: int
+    score: float  # of the whole game, over all lives, unclipped
+    length: int
+
+
+class Episode(_Episode):
+    """Unpacks and compares as (env, score, length)."""
+
+    numbers: dict[str, float]  # "success" and the keys of `log_info`, where the info has them
+
+    def __new__(
+        cls, env: int, score: float, length: int, numbers: dict[str, float] | None = None
+    ) -> Self:
+        episode = super().__new__(cls, env, score, length)
+        episode.numbers = numbers or {}
+        return episode
+
+    def _replace(self, **changes: Any) -> Self:
+        fields: dict[str, Any] = self._asdict() | {"numbers": self.numbers} | changes
+        return type(self)(**fields)
+
+
+class _Transitions(NamedTuple):
+    obs: Any  # an array, or a dict of them
+    actions: np.ndarray
+    rewards: np.ndarray  # unclipped
+    next_obs: Any  # at an episode's end, its true last observation
+    terminated: np.ndarray  # with episodic life, a lost life too
+    truncated: np.ndarray
+    episodes: list[Episode]  # the games that ended on this step
+
+
+class Step(_Transitions):
+    """One transition of each environment."""
+
+    infos: list[dict[str, Any]] | None = None  # for HER; it is no field
+
+    def _replace(self, **changes: Any) -> Self:
+        return self._with_infos(type(self)(**self._asdict() | changes))
+
+    def _with_infos(self, step: Any) -> Any:
+        step.infos = self.infos
+        return step
+
+    def with_columns(self, **columns: ArrayLike) -> "Step":
+        """This step with more fields, each with a row for each environment, for the replay."""
+        fields = self._asdict() | columns
+        return self._with_infos(_wider_step(tuple(fields))(**fields))
+
+
+@functools.cache
+def _wider_step(fields: tuple[str, ...]) -> Any:
+    shared = {name: vars(Step)[name] for name in ("_replace", "_with_infos", "with_columns")}
+    return type("Step", (namedtuple("Step", fields),), {"infos": None, **shared})
+
+
+class Tally:
+    """Counts the steps of some environments, whatever a script does with them."""
+
+    def __init__(self) -> None:
+        self.steps = 0
+        self.episodes: list[Episode] = []
+
+    def take(self) -> tuple[int, list[Episode]]:
+        """The steps and the finished games since the last call."""
+        taken, self.steps, self.episodes = (self.steps, self.episodes), 0, []
+        return taken
+
+
+# What was asked of `make_envs`, and what a backend hands over
+
+ActionKind = Literal["discrete", "choices", "continuous", "either"]
+Channels = Literal["auto", "first", "last"]
+
+
+class Playing(NamedTuple):
+    """What environments need to evaluate a trained model."""
+
+    statistics: dict[str, np.ndarray]  # of the wrappers in training, which stay frozen
+    step_limit: int | None = None  # for episodes that might never end
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """The keywords of `make_envs`, checked and parsed."""
+
+    env_id: str
+    actions: ActionKind | None
+    time_limit: int | None
+    episodic_life: bool
+    render: bool
+    frame_size: tuple[int, int] | None
+    frame_stack: int | None
+    kwargs: dict[str, Any]
+    wrappers: tuple[str, ...]
+    processes: int
+    log_info: tuple[str, ...]
+    structured: bool
+    channels: Channels
+    grids: tuple[str, ...] | None
+    playing: Playing | None
+
+    def misfit(self, need: str) -> UsageError:
+        return UsageError(f"--env-id {self.env_id}: this script needs {need}")
+
+    def describe_changes(self) -> str:
+        """For the end of a protocol."""
+        kwargs = " ".join(hidden(f"{key}={value!r}") for key, value in self.kwargs.items())
+        changes = {"with": kwargs, "wrapped in": ", ".join(self.wrappers)}
+        return "".join(f"; {words} {change}" for words, change in changes.items() if change)
+
+
+class RawObs(NamedTuple):
+    """An observation of each environment, as its space describes it."""
+
+    arrays: list[np.ndarray]  # a batch for each part of the space
+    masks: Any  # a row for each environment, None for one that gave none; or None for no masks
+
+
+class Outcome(NamedTuple):
+    """What a backend reports of one step."""
+
+    last: RawObs
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    game_over: np.ndarray
+    after_resets: RawObs  # `last` itself if there was no reset
+    # Where a wrapper counts the score: that of each game that ended, or None if it goes on.
+    scores: Mapping[int, float | None] = {}
+    infos: list[dict[str, Any]] | None = None

@@ -116,8 +116,8 @@ class Normalizer:
         """Of one observation, which may be JAX's."""
         for layer in self._steps:
             if type(layer) is NormalizeObservation:  # whose own method is for NumPy alone
-                deviation = np.sqrt(layer.obs_rms.var + layer.epsilon)
-                obs = ((obs - layer.obs_rms.mean) / deviation).astype(np.float32)
+                std = np.sqrt(layer.obs_rms.var + layer.epsilon)
+                obs = ((obs - layer.obs_rms.mean) / std).astype(np.float32)
             else:
                 obs = self._unchanged(layer.observation(obs))
         return obs

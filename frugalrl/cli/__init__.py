@@ -1,1 +1,0 @@
-"""From a command line to a script's functions."""

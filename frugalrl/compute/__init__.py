@@ -1,1 +1,0 @@
-"""The machine: its memory, devices, processes and signals, and the jitted update."""

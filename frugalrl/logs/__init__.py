@@ -1,1 +1,0 @@
-"""What a run reports: metrics, TensorBoard, wandb, the terminal and videos."""

@@ -1,1 +1,0 @@
-"""A run's folder, its checkpoints, and the replay's files and chunks."""

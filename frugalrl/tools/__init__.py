@@ -1,1 +1,0 @@
-"""What works on many runs: sweeps and reports."""

@@ -1,1 +1,0 @@
-"""Many runs over scripts and a grid of flags and seeds. `sweep.py` is the public way in."""

@@ -1,0 +1,107 @@
+"""Each recipe of docs/make-it-yours.md, with its own edits and commands, and a stop on the way."""
+
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+from diffs import patched
+from helpers import ROOT, checkpoints, column, contents, rows, run_script, stopped_at, summary
+from pages import blocks, commands, section
+
+from frugalrl import ArraySpec
+from replay import Replay
+
+PAGE = section("docs/make-it-yours.md", "Recipes")
+RECIPES = dict(recipe.split("\n", 1) for recipe in PAGE.split("\n### ")[1:])
+
+
+def commands_of(title):
+    """Make the copy, and return each command as a script and its flags."""
+    original, copy = re.search(r"Copy `(\w+\.py)` to `(\w+\.py)`", RECIPES[title]).groups()
+    source = (ROOT / original).read_text()
+    for diff in blocks(RECIPES[title], "diff"):
+        source = patched(source, diff)
+    Path(copy).write_text(source)
+    return commands(RECIPES[title])
+
+
+def with_a_stop(step, script, flags):
+    with stopped_at(step):
+        run_script(script, flags)
+    run_script(script, flags)
+    run = Path(flags.split()[-1])
+    assert column(run, "charts/restarts") == [1]
+    assert summary(run)["finished"]
+    return run
+
+
+def saved_state(checkpoint):
+    return dict(np.load(checkpoint.path / "state.npz"))
+
+
+def test_every_recipe_has_a_test():
+    assert len(RECIPES) == len([name for name in globals() if name.startswith("test_recipe_")])
+
+
+def test_recipe_stop_at_a_score(capsys):
+    [command] = commands_of("Stop at a score")
+    run = with_a_stop(7000, *command)
+    returns = column(run, "charts/episodic_return")
+    assert np.mean(returns[-20:]) >= -900 > np.mean(returns[-36:-16])
+    assert checkpoints(run)[0].step == summary(run)["global_step"] < 200_000
+    run_script(*command)
+    assert "already finished" in capsys.readouterr().out
+
+
+def test_recipe_reward_bonus():
+    [(script, flags)] = commands_of("A reward bonus with its own network")
+    run = with_a_stop(3000, script, flags)
+    bonuses = column(run, "charts/bonus")
+    assert 0 < bonuses[-1] < bonuses[0] / 5
+    last, stopped = map(saved_state, checkpoints(run))
+    for name in [name for name in last if name.startswith(("random_params", "predictor_params"))]:
+        assert np.array_equal(last[name], stopped[name]) == name.startswith("random")
+    assert last["predictor_opt_state/0/count"] == summary(run)["updates"] == 625
+
+    run_script(
+        script, f"{flags} --total-timesteps 2000 --bonus-scale 1e4 --eval-episodes 0 --run-dir rich"
+    )
+    assert column("rich", "losses/td_loss")[0] > 10 * column(run, "losses/td_loss")[0]
+
+
+def test_recipe_one_more_column():
+    run = with_a_stop(504, *commands_of("One more column in the replay")[0])
+    means = column(run, "charts/behaviour_log_prob")
+    assert means[-1] > means[0] + 0.1
+    columns = {"log_probs": ArraySpec()}
+    replay = Replay(10**6, (3,), action_shape=(1,), action_dtype=np.float32, columns=columns)
+    replay.load(run)
+    batch = replay.sample(1000)  # the uniform actions were stored before the stop
+    assert np.array_equal(batch.log_probs == np.float32(-np.log(2)), batch.indices < 500)
+
+
+def test_recipe_noisy_layers():
+    run = with_a_stop(2000, *commands_of("Noisy layers in DQN")[0])
+    assert set(column(run, "charts/epsilon")) == {0}
+    assert summary(run)["best_eval_return"] >= 0.6  # random actions score -0.6
+    sigmas = saved_state(checkpoints(run)[0])["model/params/params/NoisyDense_0/Dense_1/kernel"]
+    assert sigmas.std() > 1e-3  # they all began alike
+
+
+def test_recipe_training_from_a_stored_replay():
+    collecting, (script, flags) = commands_of("Training from a stored replay")
+    run_script(collecting[0], f"{collecting[1]} --eval-episodes 0")
+    before = contents("runs/random")
+    run_script(script, f"{flags} --eval-episodes 0 --run-dir straight")
+    with stopped_at(4000):
+        run_script(script, flags)
+    assert contents("runs/random") == before
+    shutil.rmtree("runs/random")
+    run_script(script, flags)
+
+    run = "runs/offline"
+    assert not rows(run, "charts/episodic_return")
+    assert set(column(run, "replay/size")) == {5000}
+    assert summary(run)["best_eval_return"] > 100  # the data's actions score 22
+    assert summary(run)["state_digest"] == summary("straight")["state_digest"]

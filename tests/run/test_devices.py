@@ -1,0 +1,163 @@
+"""What can be checked of devices and cores without a GPU."""
+
+import os
+import platform
+import re
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import jax
+import jax.export
+import numpy as np
+import pytest
+from helpers import ROOT, parse
+from trained import CASES, short_run
+
+import frugalrl
+from frugalrl import UsageError, devices, system
+from frugalrl.algorithm import Policy, build_envs
+from frugalrl.args import learning_settings
+from frugalrl.update import Update
+
+
+@pytest.mark.parametrize(
+    ("typed", "device"),
+    [("", "auto"), ("--cuda", "gpu"), ("--no-cuda", "cpu"), ("--cuda False", "cpu")],
+)
+def test_cleanrls_flags_name_the_device_and_it_is_no_part_of_a_run(typed, device):
+    assert parse(typed).device == device
+    assert learning_settings(parse(typed)) == learning_settings(parse())
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs a machine without a GPU")
+def test_a_gpu_that_does_not_work_is_explained(monkeypatch, capsys):
+    monkeypatch.setattr(devices, "DEVICE_FILES", Path())
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setitem(jax.config.values, "jax_platforms", None)
+    devices.choose("auto")
+    assert not capsys.readouterr().err
+    with pytest.raises(UsageError, match="shows no NVIDIA card"):
+        devices.choose("gpu")
+
+    Path("nvidia0").touch()
+    devices.choose("auto")
+    assert "on the CPU, though there is an NVIDIA card: JAX" in capsys.readouterr().err
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    devices.choose("auto")
+    assert not capsys.readouterr().err
+    with pytest.raises(UsageError, match="CUDA_VISIBLE_DEVICES= hides"):
+        devices.choose("gpu")
+
+
+@pytest.mark.parametrize(
+    ("device_file", "driver", "is_found"),
+    [("dxg", "libc.so.6", True), ("dxg", "absent.so", False), ("null", "libc.so.6", False)],
+)
+def test_under_wsl2_a_card_is_nvidias_if_its_driver_loads(
+    device_file, driver, is_found, monkeypatch
+):
+    monkeypatch.setattr(devices, "DEVICE_FILES", Path())
+    monkeypatch.setattr(devices, "CUDA_DRIVER", driver)
+    Path(device_file).touch()
+    assert devices.has_card() == is_found
+
+
+@pytest.mark.parametrize("module", ["frugalrl", "report"])
+def test_windows_is_told_to_use_wsl(module):
+    program = f"import sys; sys.platform = 'win32'; sys.modules['fcntl'] = None; import {module}"
+    result = subprocess.run(
+        [sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True
+    )
+    assert re.match("ImportError: .* WSL2", result.stderr.splitlines()[-1])
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+@pytest.mark.skipif(system.free_memory()[0] < 4e9, reason="needs 4 GB")
+@pytest.mark.parametrize("users_own", [{}, {"MALLOC_ARENA_MAX": "8"}])
+def test_freed_memory_is_kept_unless_the_user_has_set_malloc(users_own):
+    program = (
+        "import psutil; from frugalrl import system; system.keep_freed_memory()\n"
+        "held = lambda: psutil.Process().memory_info().rss\n"
+        "before = held(); len(bytearray(10**8)); print(held() - before)"
+    )
+    env = {"PYTHONPATH": str(ROOT)} | users_own
+    kept = int(subprocess.check_output([sys.executable, "-c", program], env=env))
+    assert (kept > 9e7) == (not users_own)
+
+
+def test_envpool_gets_a_thread_for_each_core_that_it_may_use():
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cores)])
+    try:
+        with frugalrl.make_envs("CartPole-v1", 8, 0) as envs:
+            assert envs._config["num_threads"] == 1
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
+@pytest.mark.parametrize(
+    ("case", "more"),
+    [*((case, "") for case in CASES), ("dqn", "--bfloat16"), ("a3c", "--bfloat16")],
+)
+def test_updates_and_policies_lower_for_cuda_with_no_call_to_the_host(case, more, monkeypatch):
+    (script, env, own), calls, call = CASES[case], {}, Update.__call__
+
+    def noted(update, args, *rest):
+        shapes = jax.eval_shape(lambda *given: given, *rest)
+        calls[update] = args, shapes
+        return call(update, args, *rest)
+
+    monkeypatch.setattr(Update, "__call__", noted)
+    short_run(script, f"user_envs:{env}", f"{own} {more}")
+    args, (state, *_) = calls[script.ALGORITHM.update]
+    with build_envs(script.make_envs, args, 2, 0) as envs:
+        policy, obs = Policy(script.ALGORITHM, args), envs.obs
+    programs = [
+        (partial(update.jitted.__wrapped__, args), shapes) for update, (_, shapes) in calls.items()
+    ]
+    programs.append((policy.act, (state.model, obs, jax.random.key(0), policy.init_carry(2))))
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    export = partial(jax.export.export, platforms=["cuda"])
+    modules = [export(jax.jit(function))(*given).mlir_module() for function, given in programs]
+    assert not any("callback" in module for module in modules)
+    # At either of these a GPU would wait for the host. A scan's length is known beforehand.
+    traced = "".join(str(jax.make_jaxpr(function)(*given)) for function, given in programs)
+    assert not re.search(r"\b(cond|while)\[", traced)
+    assert ["bf16" in modules[index] for index in (0, -1)] == [bool(more)] * 2
+
+
+def test_free_memory_is_what_the_card_has_left_beside_other_processes(monkeypatch):
+    stats = {"bytes_limit": 60 * 2**30, "bytes_in_use": 2**30, "pool_bytes": 2 * 2**30}
+    card = SimpleNamespace(platform="gpu", local_hardware_id=1, memory_stats=lambda: stats)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "no such card,nor this")
+    assert devices.free_device_memory(card) == 59 * 2**30
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")
+    cards = {3: SimpleNamespace(free=4 * 2**30)}
+    monkeypatch.setattr("pynvml.nvmlInit", lambda: None)
+    monkeypatch.setattr("pynvml.nvmlDeviceGetHandleByIndex", cards.__getitem__)
+    monkeypatch.setattr("pynvml.nvmlDeviceGetMemoryInfo", lambda card: card)
+    assert devices.free_device_memory(card) == 5 * 2**30
+
+
+@pytest.mark.parametrize(("backend", "count"), [("cpu", 6), ("gpu", 6), ("gpu", 4)])
+def test_periodic_work_has_no_branch_on_a_gpu_if_calls_hold_whole_periods(
+    backend, count, monkeypatch
+):
+    @frugalrl.jit_update
+    def update(args, state, batch):
+        number, total = state
+        total = frugalrl.every(3, number, lambda total: total + batch.sum(), total)
+        return [number + 1, total], batch + total
+
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    args, state, results = parse(f"--updates-per-call {count}"), [0, 0], []
+    for batch in np.arange(1, 13).reshape(-1, count):
+        state, result = update(args, state, batch)
+        results += result.tolist()
+    assert results == [2, 3, 4, 9, 10, 11, 19, 20, 21, 32, 33, 34]
+    has_branch = "cond[" in str(update.jitted.trace(args, state, batch).jaxpr)
+    assert has_branch == ((backend, count) != ("gpu", 6))

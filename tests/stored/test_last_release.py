@@ -1,0 +1,147 @@
+"""What users stored with commit 19cf89a, and copied from it. Never remake these fixtures."""
+
+import csv
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import ROOT, column, run_script, summary
+
+import frugalrl
+import report
+from frugalrl import TrainingRun, UsageError, config, serialize
+
+RELEASE = ROOT / "tests/fixtures/release_2"
+COMMANDS = json.loads((RELEASE / "commands.json").read_text())  # each was stopped at 556 of 720
+FOLDERS = dict(atari="*Pong*", wrapped="*Prices*", edited="my_*", recurrent="ppo*", goals="sac*")
+OBSERVATIONS = {
+    "atari": np.zeros((4, 24, 24), np.uint8),
+    "wrapped": np.zeros(2),
+    "edited": np.zeros(3),
+    "recurrent": np.zeros(4),
+    "goals": {"achieved_goal": np.zeros(1), "desired_goal": np.zeros(1)},
+}
+SHIPPED_ON_REGISTERED = ("atari", "recurrent")
+
+
+@pytest.fixture(autouse=True)
+def in_the_users_folder(in_empty_folder, monkeypatch):
+    shutil.copytree(RELEASE, ".", dirs_exist_ok=True)
+    monkeypatch.setattr(sys, "path", [str(Path.cwd()), *sys.path])
+    yield
+    sys.modules.pop("market", None)
+
+
+def stored(name):
+    (run,) = Path("runs").glob(FOLDERS[name])
+    return run
+
+
+def script_and_flags(name):
+    script, _, flags = COMMANDS[name].partition(" ")
+    return Path(script) if name == "edited" else ROOT / script, flags
+
+
+def change_config(run, protocol, **settings):
+    described = json.loads((run / "config.json").read_text())
+    described["settings"] |= settings
+    (run / "config.json").write_text(json.dumps(described | {"protocol": protocol}))
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.parametrize("whose", ["today's script", "the copied one"])
+def test_a_stored_run_opens_whole_and_goes_on_as_its_task(name, whose, monkeypatch, capsys):
+    run, (script, flags) = stored(name), script_and_flags(name)
+    at_an_iteration, digests, runs = TrainingRun._evaluate_if_due, [], set(Path("runs").iterdir())
+    before, history = summary(run), (run / "metrics.jsonl").read_bytes()
+    protocol = config.read(run, "")["protocol"]
+
+    def watched(training):
+        digests.append(serialize.digest(training._state))
+        return at_an_iteration(training)
+
+    monkeypatch.setattr(TrainingRun, "_evaluate_if_due", watched)
+    if whose == "today's script":
+        run_script(script, f"{flags} --run-dir {run}")
+    else:  # which finds its run by the same command
+        run_script(shutil.copy(run / script.name, script.name), flags)
+    assert set(Path("runs").iterdir()) == runs
+    assert digests[0] == before["state_digest"] != digests[-1]
+    assert summary(run)["finished"]
+    assert (run / "metrics.jsonl").read_bytes().startswith(history)
+    assert column(run, "replay/size")[-1:] == [720] * (name != "recurrent")
+    assert config.read(run, "")["protocol"] == protocol.replace("picture", "image")
+    is_own = "market" in flags  # whose actions are no longer played again unasked
+    assert ("Rebuilt the environments" in capsys.readouterr().out) != is_own
+
+
+def test_a_stored_run_on_the_users_environment_can_still_be_rebuilt(capsys):
+    run_script(ROOT / "sac.py", f"--run-dir {stored('goals')} --rebuild-envs --trust-code")
+    assert "Rebuilt the environments" in capsys.readouterr().out
+
+
+def test_the_released_replay_beside_a_copied_script_says_how_to_go_on(monkeypatch, capsys):
+    script = shutil.copy(stored("goals") / "sac.py", ".")
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="2"):
+        patch.syspath_prepend("library")
+        patch.delitem(sys.modules, "replay")
+        run_script(script, script_and_flags("goals")[1])
+    assert "library/replay.py is a copy of the last release's" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_stored_run_is_evaluated_and_loaded(name, capsys):
+    run, (script, _) = stored(name), script_and_flags(name)
+    needs_trust = name not in SHIPPED_ON_REGISTERED  # as this is a copy, and is not signed
+    run_script(script, f"--evaluate {run} --eval-episodes 2 {'--trust-code' * needs_trust}")
+    assert len(json.loads(capsys.readouterr().out.splitlines()[-1])["returns"]) == 2
+    assert len(frugalrl.load(run, trust_code=needs_trust).act([OBSERVATIONS[name]])) == 1
+    if needs_trust:
+        with pytest.raises(UsageError, match="trust_code"):
+            frugalrl.load(run)
+
+
+def test_all_stored_runs_appear_in_a_report():
+    assert report.main(["runs", "--eval-episodes", "2", "--trust-code"]) == 0
+    with Path("report/results.csv").open(encoding="utf-8-sig") as file:
+        assert len(list(csv.DictReader(file))) == len(COMMANDS)
+    assert len(list(Path("runs").glob("*/evaluations/*.json"))) == len(COMMANDS)
+
+
+def test_a_stored_model_keeps_its_code_when_the_run_goes_on_with_other_code():
+    run, script = stored("edited"), Path("my_td3.py")
+    shutil.copy(run / "best_model.npz", run / "old.npz")
+    script.write_text(
+        script.read_text().replace("ALGORITHM = ", "policy = lambda *_: 1 / 0\nALGORITHM = ")
+    )
+    run_script(script, f"--run-dir {run} --eval-episodes 0")
+    assert frugalrl.load(run / "old.npz", trust_code=True).act(np.zeros((1, 3))).shape == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("protocol", "typed", "meant"),
+    [
+        (
+            "mine on Gymnasium",
+            ["a=0.50", "b=[0.10,2]", "c='1.10'"],
+            ("a=0.5", "b=[0.1,2]", "c='1.10'"),
+        ),
+        ("Pong on ale-py: frame skip 4, max-pooled", ["frameskip=2", "mode=0"], ("mode=0",)),
+    ],
+)
+def test_stored_arguments_mean_what_they_meant(protocol, typed, meant):
+    change_config(run := stored("wrapped"), protocol, env_kwargs=typed)
+    assert config.settings(config.read(run, ""))["env_kwargs"] == meant
+
+
+def test_a_finished_run_on_envpools_pendulum_does_not_pass_for_one_on_gymnasiums():
+    for _ in range(2):
+        run_script(*script_and_flags("edited"))
+    protocols = [config.read(run, "")["protocol"] for run in Path("runs").glob("my_*")]
+    assert sorted(protocol.split(";")[0] for protocol in protocols) == [
+        "Pendulum-v1 on Gymnasium",
+        "Pendulum-v1 on envpool",
+    ]
