@@ -2,7 +2,8 @@
 
     python a3c_pseudocount.py --env-id MontezumaRevengeNoFrameskip-v4
 
-The recipe, the metrics and the results are in docs/a3c.md.
+The recipe and the metrics are in docs/a3c.md, the environments in
+docs/environments.md, and the results in docs/results.md.
 """
 
 import math
@@ -12,9 +13,6 @@ from functools import partial, reduce
 from operator import itemgetter
 from typing import Annotated, Any, Literal, NamedTuple
 
-import frugalrl  # before JAX, whose slow import could swallow a Ctrl-C
-
-# isort: split
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -22,6 +20,7 @@ import numpy as np
 import optax
 from flax import struct
 
+import frugalrl
 from frugalrl import Count, Envs, Fraction, NonNegative, Positive, Spec, Step, UsageError, Whole
 from replay import Replay
 
@@ -34,23 +33,26 @@ class Args(frugalrl.AlgorithmArgs):
     """the environment: an Atari id, a Gymnasium id, or module:Class for your own"""
     total_timesteps: Count = 30_000_000
     """steps to train for"""
+    learning_rate: Positive = 7e-4
+    """RMSProp's initial learning rate, for losses that are summed over the batch"""
     num_workers: Annotated[int, frugalrl.Range(1, 256, "from 1 to 256")] = 4
-    """threads that play and learn; with 1 this is synchronous A2C"""
+    """threads that collect and learn; with 1 this is synchronous A2C"""
     num_envs: Count = 8
     """environments of each worker"""
     num_steps: Annotated[int, frugalrl.Range(1, 10**6, "from 1 to 1e6")] = 5
-    """steps of each of them between a worker's updates"""
-    sticky_actions: Fraction | None = None
-    """on Atari, the chance that a frame repeats the last action; by default as the id says"""
-    episodic_life: bool = False
-    """on Atari, learn as if a lost life ended the episode"""
-    clip_rewards: Literal["atari", "always", "never"] = "atari"
-    """where to clip reward plus bonus to -1 and 1"""
-    frame_size: tuple[Count, ...] | None = None
-    """height and width to resize pictures to; by default 84 84 on Atari, and elsewhere their own"""
-    frame_stack: Count | None = None
-    """how many of the last pictures make an observation; by default 4 on Atari, and elsewhere 1"""
+    """steps of each environment between a worker's updates"""
+    anneal_lr: bool = True
+    """anneal the learning rate linearly to 0 over the run"""
+    gamma: Fraction = 0.99
+    """the discount"""
+    ent_coef: NonNegative = 0.01
+    """weight of the entropy bonus"""
+    vf_coef: NonNegative = 0.5
+    """weight of the value loss, which is half the squared error"""
+    max_grad_norm: NonNegative = 40.0
+    """clip the gradient to this norm; 0 for no clipping"""
 
+    # Network
     conv_channels: tuple[frugalrl.Size, ...] = (16, 32)
     """channels of each convolution; flat observations skip the convolutions"""
     conv_kernels: tuple[frugalrl.Size, ...] = (4, 3)
@@ -62,29 +64,17 @@ class Args(frugalrl.AlgorithmArgs):
     hidden_sizes: tuple[frugalrl.Size, ...] = (256,)
     """dense layers after the convolutions"""
     layer_norm: bool = True
-    """normalise each hidden dense layer"""
-    normalize_pixels: bool = True
-    """standardise each pixel by its running mean and deviation"""
+    """layer normalisation in each hidden dense layer"""
     bfloat16: bool = False
     """compute the hidden layers in 16 bits, for a GPU; the weights and the heads keep 32"""
 
-    gamma: Fraction = 0.99
-    """the discount"""
-    ent_coef: NonNegative = 0.01
-    """weight of the entropy bonus"""
-    vf_coef: NonNegative = 0.5
-    """weight of the value loss, which is half the squared error"""
-    learning_rate: Positive = 7e-4
-    """RMSProp's first learning rate, for losses that are summed over the batch"""
-    anneal_lr: bool = True
-    """lower the learning rate to 0 over the run"""
+    # Optimisation
     rmsprop_decay: Fraction = 0.99
-    """of the shared mean of squared gradients"""
+    """the decay of RMSProp's shared mean of squared gradients"""
     rmsprop_eps: Positive = 0.1
     """added to that mean, under the root"""
-    max_grad_norm: NonNegative = 40.0
-    """clip the gradient to this norm; 0 for no clipping"""
 
+    # Exploration
     bonus_beta: NonNegative = 0.01
     """the bonus is this over the root of the frame's pseudo-count; 0 for none"""
     density_model: Literal["histogram", "cts"] = "histogram"
@@ -94,6 +84,7 @@ class Args(frugalrl.AlgorithmArgs):
     keep_highscore: bool = False
     """a highscore has to beat all of the worker's games, and not only the game so far"""
 
+    # Self-imitation
     self_imitation: bool = False
     """keep the lives that scored, and imitate their steps that did better than expected"""
     imitation_batch_size: frugalrl.Size = 32
@@ -101,11 +92,25 @@ class Args(frugalrl.AlgorithmArgs):
     imitation_vf_coef: NonNegative = 0.01
     """weight of the value loss on those steps"""
     trail_length: frugalrl.Size = 400
-    """a longer life is cut into trails of this many steps, and each is kept if it scored"""
+    """a longer life is cut into trajectories of this many steps, each kept if it scored"""
     buffer_size: frugalrl.Size = 100_000
-    """steps that are kept"""
+    """kept steps in the replay"""
     priority_alpha: Annotated[float, frugalrl.Range(0.01, 1, "from 0.01 to 1")] = 0.6
-    """sample them in proportion to their advantage ** alpha"""
+    """prioritized replay (PER): sample them in proportion to their advantage ** alpha"""
+
+    # Atari and images
+    sticky_actions: Fraction | None = None
+    """on Atari, the probability that a frame repeats the last action; by default the id's"""
+    episodic_life: bool = False
+    """on Atari, learn as if a lost life ended the episode"""
+    clip_rewards: Literal["atari", "always", "never"] = "atari"
+    """where to clip reward plus bonus to -1 and 1"""
+    frame_size: tuple[Count, ...] | None = None
+    """height and width to resize images to; by default 84 84 on Atari, and elsewhere their own"""
+    frame_stack: Count | None = None
+    """how many of the last images make an observation; by default 4 on Atari, and elsewhere 1"""
+    normalize_pixels: bool = True
+    """standardise each pixel by its running mean and variance"""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -136,17 +141,17 @@ PRESETS: dict[str, dict[str, Any]] = {
         history_length=0,
         self_imitation=True,
         imitation_batch_size=64,
-        buffer_size=10_000,  # old trails would be imitated for their large early bonuses
+        buffer_size=10_000,  # old trajectories would be imitated for their large early bonuses
     ),
     "gpu": dict(num_envs=32),
 }
-ILLEGAL_LOGIT = -1e9  # its chance is 0, and unlike minus infinity it leaves the entropy finite
+ILLEGAL_LOGIT = -1e9  # has probability 0, and unlike minus infinity leaves the entropy finite
 DENSITY_SIDE = 42  # the density models see frames of at most this height and width
 ROOM_BYTE = 3  # in the RAM of Montezuma's Revenge
 
 
 def padding(args: Args, x: jax.Array, kernel: int, stride: int) -> str:
-    """None where the kernel's steps end at the edge, as at 84x84. Elsewhere rows would be lost."""
+    """VALID where the kernel's steps end at the edge, as at 84x84. Elsewhere it loses rows."""
     sides = np.array(x.shape[1:3])
     loses_rows = args.pad_pictures and any((sides - kernel) % stride)
     return "SAME" if loses_rows or min(sides) < 2 * kernel else "VALID"
@@ -160,8 +165,9 @@ class ActorCritic(nn.Module):
     @nn.compact
     def __call__(self, obs: Any) -> tuple[jax.Array, jax.Array]:
         """The policy's logits, [batch, actions], and the values."""
-        args, dtype = self.args, jnp.bfloat16 if self.args.bfloat16 else None
-        inputs, features = self.layout.inputs(obs), []
+        args, inputs = self.args, self.layout.inputs(obs)
+        dtype = jnp.bfloat16 if args.bfloat16 else None
+        features = []
         for x in inputs.pictures:
             layers = zip(args.conv_channels, args.conv_kernels, args.conv_strides, strict=True)
             for channels, kernel, stride in layers:
@@ -216,9 +222,9 @@ def to_float(obs: Any) -> Any:
     return obs.astype(np.float32) * np.float32(1 / 255 if obs.dtype == np.uint8 else 1)
 
 
-def standardize(picture: Any, mean: jax.Array, var: jax.Array) -> jax.Array:
+def standardize(image: Any, mean: jax.Array, var: jax.Array) -> jax.Array:
     scale = jax.lax.rsqrt(jnp.maximum(var, 0.05**2))  # some pixels never change
-    return jnp.clip((to_float(picture) - mean) * scale, -5, 5)
+    return jnp.clip((to_float(image) - mean) * scale, -5, 5)
 
 
 def learning_rate_at(args: Args, updates: Any) -> Any:
@@ -233,7 +239,7 @@ def make_optimizer(args: Args, learning_rate: Any) -> optax.GradientTransformati
 
 def init_state(args: Args, spec: Spec) -> State:
     if args.bonus_beta and spec.layout.newest_frames(spec.first_obs) is None:
-        raise UsageError(f"the bonus needs uint8 pictures; for {args.env_id} add --bonus-beta 0")
+        raise UsageError(f"the bonus needs uint8 images; for {args.env_id} add --bonus-beta 0")
     network = ActorCritic(args, spec.layout, spec.num_actions)
     params = network.init(jax.random.key(args.seed), spec.first_obs)
     x = jax.tree.map(to_float, spec.first_obs)
@@ -245,7 +251,8 @@ def init_state(args: Args, spec: Spec) -> State:
 def a3c_loss(params: Any, args: Args, model: Model, batch: Batch) -> tuple[jax.Array, Any]:
     """Sums over the batch, so that the batches of a long history add up."""
     logits, values = model.replace(params=params).outputs(batch.obs)
-    log_probs, advantages = nn.log_softmax(logits), batch.returns - values
+    log_probs = nn.log_softmax(logits)
+    advantages = batch.returns - values
     chosen = log_probs[jnp.arange(len(values)), batch.actions]
     policy_loss = -batch.weights @ (chosen * jax.lax.stop_gradient(advantages))
     value_loss = batch.weights @ advantages**2 / 2
@@ -268,7 +275,8 @@ def imitation_loss(params: Any, args: Args, model: Model, batch: Any) -> tuple[j
     It has no importance weights. docs/a3c.md lists each difference from the authors' code.
     """
     logits, values = model.replace(params=params).outputs(batch.obs)
-    log_probs, returns = nn.log_softmax(logits), batch.rewards
+    log_probs = nn.log_softmax(logits)
+    returns = batch.rewards  # as this replay stores them
     advantages = jax.lax.stop_gradient(jnp.clip(returns - values, 0, 1))
     chosen = log_probs[jnp.arange(len(values)), batch.actions]
     policy_loss = -advantages @ chosen
@@ -285,17 +293,18 @@ def with_imitation(args: Args, model: Model, grads: Any, batch: Any) -> tuple[An
 
 @frugalrl.jit_update(donate=False)  # workers still read the old state
 def update(args: Args, state: State, grads: Any, obs: Any) -> State:
-    """One step of the shared RMSProp. `obs` joins the pixels' statistics."""
-    model, optimizer = state.model, make_optimizer(args, learning_rate_at(args, state.updates))
+    """One step of the shared RMSProp. `obs` joins the pixels' running mean and variance."""
+    model = state.model
+    optimizer = make_optimizer(args, learning_rate_at(args, state.updates))
     updates, opt_state = optimizer.update(grads, state.opt_state)
     params = optax.apply_updates(model.params, updates)
-    share = 1 / (state.updates + (100 if args.init_from else 1))  # inherited ones fade slowly
+    share = 1 / (state.updates + (100 if args.init_from else 1))  # --init-from's fade slowly
 
     def moved_mean(mean: jax.Array, x: jax.Array) -> jax.Array:
         return mean + share * (x - mean).mean(axis=0, keepdims=True)
 
     def moved_var(var: jax.Array, x: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
-        spread = ((x - old) * (x - new)).mean(axis=0, keepdims=True)  # Welford's, from both means
+        spread = ((x - old) * (x - new)).mean(axis=0, keepdims=True)  # Welford's update
         return var + share * (spread - var)
 
     x = jax.tree.map(to_float, obs)
@@ -313,7 +322,7 @@ def policy(args: Args, model: Model, obs: Any, key: jax.Array, sample: bool = Tr
 
 
 def small_frames(layout: frugalrl.Layout, obs: Any) -> np.ndarray:
-    """The newest frame of each observation, grey and shrunk: [batch, height, width], 0 to 255."""
+    """Each observation's newest frame, grey and downsampled: [batch, height, width], 0 to 255."""
     frames = layout.newest_frames(obs)
     down, across = (math.ceil(side / DENSITY_SIDE) for side in frames.shape[1:3])
     height, width = frames.shape[1] // down, frames.shape[2] // across
@@ -331,10 +340,12 @@ def pseudo_count(gain: float, log_after: float) -> float:
 class Histogram:
     """How often each pixel has had each of 128 levels."""
 
-    LEVELS, PRIOR = 128, 1e-8  # with no prior, a frame that is all there is has the count 0 / 0
+    LEVELS = 128
+    PRIOR = 1e-8  # with no prior, a frame that is all there is has the count 0 / 0
 
     def __init__(self, shape: tuple[int, ...]) -> None:
-        self.counts, self.seen = np.zeros(self.LEVELS * math.prod(shape), np.int64), 0
+        self.counts = np.zeros(self.LEVELS * math.prod(shape), np.int64)
+        self.seen = 0
 
     def learn(self, frame: np.ndarray) -> float:
         """Returns the frame's pseudo-count from before."""
@@ -355,22 +366,25 @@ class CTS:
     neighbour's level. Nodes are rows, made as their contexts first appear; the roots come first.
     """
 
-    LEVELS, NEIGHBOURS = 8, ((0, -1), (-1, 0), (-1, -1), (-1, 1))
+    LEVELS = 8
+    NEIGHBOURS = ((0, -1), (-1, 0), (-1, -1), (-1, 1))
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         self.counts = np.zeros((0, self.LEVELS + 1), np.int64)  # the last column is their sum
         self.children = np.zeros((0, self.LEVELS), np.int32)  # 0 for none
         self.stay = np.zeros(0)  # the weight of a node's own prediction
-        self.nodes, self.seen = math.prod(shape), 0
+        self.nodes = math.prod(shape)  # the rows in use
+        self.seen = 0
 
     def learn(self, frame: np.ndarray) -> float:
         """Returns the frame's pseudo-count from before."""
         levels, path = frame.ravel() >> 5, self.path(frame >> 5)
         same, total, stay = self.counts[path, levels], self.counts[path, -1], self.stay[path]
-        self.counts[path, levels], self.counts[path, -1] = same + 1, total + 1
+        self.counts[path, levels] = same + 1
+        self.counts[path, -1] = total + 1
         self.seen += 1
 
-        # The chances of any other level, [depth, pixels]. They keep their digits as p nears 1.
+        # The probability of any other level, [depth, pixels]. It keeps its digits as p nears 1.
         others = total - same + (1 - 1 / self.LEVELS)
         before = self.mixtures(stay, others / (total + 1))
         switch_rate = 1 / (self.seen + 1)
@@ -388,11 +402,14 @@ class CTS:
 
     def path(self, levels: np.ndarray) -> np.ndarray:
         """Each pixel's nodes from root to leaf, [depth, pixels]. Beyond the edges is level 0."""
-        if (most := self.nodes + len(self.NEIGHBOURS) * levels.size) > len(self.stay):
+        most = self.nodes + len(self.NEIGHBOURS) * levels.size  # that this frame can leave in use
+        if most > len(self.stay):
             self.counts = np.pad(self.counts, ((0, most), (0, 0)))
             self.children = np.pad(self.children, ((0, most), (0, 0)))
             self.stay = np.pad(self.stay, (0, most), constant_values=0.5)
-        (height, width), padded, path = levels.shape, np.pad(levels, 1), [np.arange(levels.size)]
+        height, width = levels.shape
+        padded = np.pad(levels, 1)
+        path = [np.arange(levels.size)]
         for down, right in self.NEIGHBOURS:
             context = padded[1 + down :, 1 + right :][:height, :width].ravel()
             children = self.children[path[-1], context]
@@ -406,10 +423,16 @@ class CTS:
 
 def discounted(rewards: Any, gamma: float, ends: Any, end_values: Any) -> np.ndarray:
     """Returns along the first axis. Where a sum `ends`, the last one too, `end_values` follow."""
-    returns, later = np.zeros(np.shape(rewards), np.float32), end_values[-1]
+    returns = np.zeros(np.shape(rewards), np.float32)
+    later = end_values[-1]
     for t in reversed(range(len(rewards))):
         returns[t] = later = rewards[t] + gamma * np.where(ends[t], end_values[t], later)
     return returns
+
+
+def trajectory_returns(rewards: Any, gamma: float, end_value: float) -> np.ndarray:
+    """Each step's return to the end of one trajectory, where it bootstraps from `end_value`."""
+    return discounted(rewards, gamma, [False] * len(rewards), [end_value] * len(rewards))
 
 
 @dataclass
@@ -421,12 +444,14 @@ class Worker:
     scores: np.ndarray  # [envs], of the games so far
     highscores: np.ndarray  # [envs], likewise
     histories: list[deque[Any]]  # of each environment: observation, action and reward
-    trails: list[list[Any]]  # likewise for self-imitation, with whether the step scored
+    trails: list[list[Any]]  # trajectories for self-imitation: the same, and whether it scored
     room_steps: np.ndarray  # in each room of Montezuma's Revenge, for the logs alone
     best_score: float = 0.0
 
 
-class Played(NamedTuple):
+class Transition(NamedTuple):
+    """One step of each of a worker's environments. A rollout is a list of these."""
+
     step: Step
     next_values: np.ndarray  # where a return ends
     is_highscore: np.ndarray
@@ -449,10 +474,11 @@ def init_worker(args: Args, envs: Envs, index: int) -> Worker:
     )
 
 
-def play(args: Args, envs: Envs, model: Model, worker: Worker, is_last: bool) -> Played:
+def collect(args: Args, envs: Envs, model: Model, worker: Worker, is_last: bool) -> Transition:
     worker.scores[envs.new_games] = worker.highscores[envs.new_games] = 0
     logits = np.asarray(model.outputs(envs.obs)[0])
-    new = envs.step(np.argmax(logits + worker.rng.gumbel(size=logits.shape), axis=1))
+    actions = np.argmax(logits + worker.rng.gumbel(size=logits.shape), axis=1)  # a sample
+    new = envs.step(actions)
     if envs.is_atari and "MontezumaRevenge" in args.env_id:
         np.add.at(worker.room_steps, envs.ram[:, ROOM_BYTE], 1)
 
@@ -463,38 +489,39 @@ def play(args: Args, envs: Envs, model: Model, worker: Worker, is_last: bool) ->
     worker.best_score = max(worker.best_score, float(worker.scores.max()))
 
     next_values = np.zeros(envs.num_envs, np.float32)
-    ends_a_trail = args.self_imitation and envs.lost_life.any()
-    if is_last or is_highscore.any() or new.truncated.any() or ends_a_trail:
+    ends_a_trajectory = args.self_imitation and envs.lost_life.any()
+    if is_last or is_highscore.any() or new.truncated.any() or ends_a_trajectory:
         next_values = np.where(new.terminated, 0, model.outputs(new.next_obs)[1])
-    return Played(new, next_values, is_highscore, envs.lost_life)
+    return Transition(new, next_values, is_highscore, envs.lost_life)
 
 
 @frugalrl.timed("bonus")
-def bonuses_of(args: Args, envs: Envs, worker: Worker, played: list[Played]) -> np.ndarray:
+def bonuses_of(args: Args, envs: Envs, worker: Worker, rollout: list[Transition]) -> np.ndarray:
     """For the frames that the steps led to, [steps, envs]."""
     if worker.density is None:
-        return np.zeros((len(played), envs.num_envs))
-    frames = [small_frames(envs.layout, now.step.next_obs) for now in played]
+        return np.zeros((len(rollout), envs.num_envs))
+    frames = [small_frames(envs.layout, now.step.next_obs) for now in rollout]
     counts = np.array([[worker.density.learn(frame) for frame in row] for row in frames])
     return args.bonus_beta / np.sqrt(counts + 0.01)
 
 
-def make_samples(args: Args, worker: Worker, played: list[Played], rewards: Any) -> list[Sample]:
+def make_samples(
+    args: Args, worker: Worker, rollout: list[Transition], rewards: Any
+) -> list[Sample]:
     """The steps in a highscore's history get its long return in place of their usual one."""
-    ends = [now.step.terminated | now.step.truncated for now in played]
-    returns = discounted(rewards, args.gamma, ends, [now.next_values for now in played])
+    ends = [now.step.terminated | now.step.truncated for now in rollout]
+    returns = discounted(rewards, args.gamma, ends, [now.next_values for now in rollout])
     samples: list[Sample] = []
     for env, history in enumerate(worker.histories):
         usual = []
-        for t, (step, next_values, is_highscore, lost_life) in enumerate(played):
-            seen = jax.tree.map(itemgetter(env), step.obs)
-            usual.append((seen, step.actions[env], returns[t, env]))
-            history.append((seen, step.actions[env], rewards[t, env]))
+        for t, (step, next_values, is_highscore, lost_life) in enumerate(rollout):
+            env_obs = jax.tree.map(itemgetter(env), step.obs)
+            usual.append((env_obs, step.actions[env], returns[t, env]))
+            history.append((env_obs, step.actions[env], rewards[t, env]))
             if is_highscore[env]:
-                obs, actions, paid = zip(*history, strict=True)
-                no_ends, end_values = [False] * len(paid), [next_values[env]] * len(paid)
-                long = discounted(paid, args.gamma, no_ends, end_values)
-                samples += zip(obs, actions, long, strict=True)
+                obs, actions, past_rewards = zip(*history, strict=True)
+                long_returns = trajectory_returns(past_rewards, args.gamma, next_values[env])
+                samples += zip(obs, actions, long_returns, strict=True)
                 del usual[-len(history) :]
             if is_highscore[env] or lost_life[env] or ends[t][env]:
                 history.clear()
@@ -502,22 +529,25 @@ def make_samples(args: Args, worker: Worker, played: list[Played], rewards: Any)
     return samples
 
 
-def scoring_trails(args: Args, worker: Worker, played: list[Played], rewards: Any) -> list[Any]:
-    """The trails that ended in these steps and had scored, as arguments for the replay's `add`."""
+def scoring_trajectories(
+    args: Args, worker: Worker, rollout: list[Transition], rewards: Any
+) -> list[Any]:
+    """Those that ended in this rollout and had scored, as arguments for the replay's `add`."""
     kept = []
     for t, env in np.ndindex(rewards.shape):
-        (step, next_values, _, lost_life), trail = played[t], worker.trails[env]
-        seen, following = jax.tree.map(itemgetter(env), (step.obs, step.next_obs))
-        trail.append((seen, step.actions[env], rewards[t, env], step.rewards[env] > 0))
-        is_full = len(trail) >= args.trail_length and t == len(played) - 1
+        step, next_values, _, lost_life = rollout[t]
+        env_obs, last_obs = jax.tree.map(itemgetter(env), (step.obs, step.next_obs))
+        trajectory = worker.trails[env]
+        trajectory.append((env_obs, step.actions[env], rewards[t, env], step.rewards[env] > 0))
+        is_full = len(trajectory) >= args.trail_length and t == len(rollout) - 1
         if not (is_full or lost_life[env] or step.terminated[env] or step.truncated[env]):
             continue
-        obs, actions, paid, scored = zip(*trail, strict=True)
-        trail.clear()
+        obs, actions, past_rewards, scored = zip(*trajectory, strict=True)
+        trajectory.clear()
         if any(scored):
-            no_ends, end_values = [False] * len(paid), [next_values[env]] * len(paid)
-            returns = discounted(paid, args.gamma, no_ends, end_values)
-            next_obs, streams = (*obs[1:], following), [0] * len(paid)
+            returns = trajectory_returns(past_rewards, args.gamma, next_values[env])
+            next_obs = (*obs[1:], last_obs)
+            no_ends, streams = [False] * len(obs), [0] * len(obs)
             kept.append((stack(obs), actions, returns, stack(next_obs), no_ends, no_ends, streams))
     return kept
 
@@ -537,28 +567,35 @@ def in_batches(samples: list[Sample], size: int) -> list[Batch]:
 
 
 def work(args: Args, envs: Envs, state: State, worker: Worker) -> tuple[Any, ...]:
-    """Play with these weights. Returns their gradient, some frames, their age, trails, metrics."""
+    """Collect one rollout with these weights, in the worker's own thread.
+
+    Returns the gradient, some observations, the count of updates that the weights have had, the
+    trajectories to imitate, and metrics.
+    """
     for env in np.flatnonzero(envs.new_games):
         worker.histories[env].clear()
         worker.trails[env].clear()
     last = args.num_steps - 1
-    played = [play(args, envs, state.model, worker, t == last) for t in range(args.num_steps)]
-    bonuses = bonuses_of(args, envs, worker, played)
-    rewards = np.array([now.step.rewards for now in played]) + bonuses
+    rollout = [collect(args, envs, state.model, worker, t == last) for t in range(args.num_steps)]
+    bonuses = bonuses_of(args, envs, worker, rollout)
+    rewards = np.array([now.step.rewards for now in rollout]) + bonuses
     if args.clip_rewards == "always" or (args.clip_rewards == "atari" and envs.is_atari):
         rewards = rewards.clip(-1, 1)
 
-    samples = make_samples(args, worker, played, rewards)
+    samples = make_samples(args, worker, rollout, rewards)
     parts = [gradients(args, state, batch) for batch in in_batches(samples, rewards.size)]
     grads, sums = reduce(partial(jax.tree.map, jnp.add), parts)
     metrics = {name: float(total) / len(samples) for name, total in sums.items()}
     metrics["charts/bonus"] = bonuses.mean()
     metrics["charts/highscore_samples"] = len(samples) / rewards.size - 1
-    trails = scoring_trails(args, worker, played, rewards) if args.self_imitation else []
-    return grads, played[0].step.obs, int(state.updates), trails, metrics
+    trajectories = (
+        scoring_trajectories(args, worker, rollout, rewards) if args.self_imitation else []
+    )
+    return grads, rollout[0].step.obs, int(state.updates), trajectories, metrics
 
 
 def gauges(args: Args, workers: list[Worker], updates: int) -> dict[str, float]:
+    """Metrics that are logged as they stand, with no averaging."""
     room_steps = np.sum([worker.room_steps for worker in workers], axis=0)
     rooms = {f"rooms/{room}": int(room_steps[room]) for room in np.flatnonzero(room_steps)}
     return {
@@ -588,7 +625,7 @@ def example_batch(args: Args, spec: Spec) -> tuple[Batch, int]:
 
 
 def make_replay(args: Args, spec: Spec) -> Replay | None:
-    """Of the trails that scored. Each step's reward there is its whole discounted return."""
+    """Of the trajectories that scored. Each step's reward there is its whole discounted return."""
     if not args.self_imitation:
         return None
     return Replay(
@@ -618,11 +655,12 @@ def train(args: Args) -> None:
             run.store("replay", replay)
 
         while run.keep_going(state):  # logs, evaluates and saves when it is time to
-            grads, obs, updates_then, trails, metrics = workers.collect(state)  # the first to end
+            # From whichever worker finishes first, so the gradient may be of older weights.
+            grads, obs, updates_then, trajectories, metrics = workers.collect(state)
             run.log(metrics | {"charts/staleness": run.updates - updates_then})
             if replay is not None:
-                for trail in trails:
-                    replay.add(*trail)
+                for trajectory in trajectories:
+                    replay.add(*trajectory)
                 for batch in replay.batches(1 if len(replay) else 0):
                     grads, advantages = with_imitation(args, state.model, grads, batch)
                     replay.update_priorities(batch.indices, advantages)

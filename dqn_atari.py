@@ -1,18 +1,18 @@
-"""DQN (Mnih et al. 2015), with dueling heads, n-step returns, double Q and priorities as flags.
+"""DQN (Mnih et al. 2015), with its usual extensions as flags.
+
+They are dueling heads, n-step returns, double Q-learning and prioritized replay (PER).
 
     python dqn_atari.py --env-id PongNoFrameskip-v4
     python dqn_atari.py --env-id PongNoFrameskip-v4 --preset laptop
 
-The recipe, the metrics and the results are in docs/dqn.md.
+The recipe and the metrics are in docs/dqn.md, the environments in
+docs/environments.md, and the results in docs/results.md.
 """
 
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, Literal
 
-import frugalrl  # before JAX, whose slow import could swallow a Ctrl-C
-
-# isort: split
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ import numpy as np
 import optax
 from flax import struct
 
+import frugalrl
 from frugalrl import Count, Envs, Fraction, NonNegative, Positive, Spec, Step, UsageError, Whole
 from replay import Batch, Replay
 
@@ -32,17 +33,32 @@ class Args(frugalrl.OffPolicyArgs):
     """the environment: an Atari id, a Gymnasium id, or module:Class for your own"""
     total_timesteps: Count = 10_000_000
     """steps to train for"""
+    learning_rate: Positive = 2.5e-4
+    """Adam's learning rate"""
     num_envs: Count = 8
     """environments that step together"""
-    episodic_life: bool = True
-    """on Atari, learn as if a lost life ended the episode"""
-    clip_rewards: Literal["atari", "always", "never"] = "atari"
-    """where to learn from the sign of the reward alone"""
-    frame_size: tuple[Count, ...] | None = None
-    """height and width to resize pictures to; by default 84 84 on Atari, and elsewhere their own"""
-    frame_stack: Count | None = None
-    """how many of the last pictures make an observation; by default 4 on Atari, and elsewhere 1"""
+    buffer_size: frugalrl.Size = 1_000_000
+    """transitions in the replay"""
+    gamma: Fraction = 0.99
+    """the discount"""
+    tau: Fraction = 1.0
+    """how far the target network moves to the online one; 1 copies it"""
+    target_network_frequency: Count = 1_000
+    """steps between updates of the target network"""
+    batch_size: frugalrl.Size = 32
+    """transitions in an update"""
+    start_e: Fraction = 1.0
+    """epsilon, the probability of a random action, at the start"""
+    end_e: Fraction = 0.005
+    """epsilon in the end, and in evaluations"""
+    exploration_fraction: Fraction | None = None
+    """the share of total-timesteps from start-e to end-e, in place of exploration-steps"""
+    learning_starts: Whole = 8_000
+    """steps of warm-up before the first update"""
+    train_frequency: Count = 8
+    """steps between updates, the inverse of the update-to-data (replay) ratio"""
 
+    # Network
     conv_channels: tuple[frugalrl.Size, ...] = (32, 64, 64)
     """channels of each convolution; flat observations skip the convolutions"""
     conv_kernels: tuple[frugalrl.Size, ...] = (8, 4, 3)
@@ -58,64 +74,57 @@ class Args(frugalrl.OffPolicyArgs):
     activation: Literal["relu", "leaky_relu", "elu", "gelu", "silu", "tanh"] = "relu"
     """the activation of every hidden layer"""
     layer_norm: bool = True
-    """normalise each hidden dense layer"""
+    """layer normalisation in each hidden dense layer"""
     dueling: bool = True
-    """separate heads for the state's value and the actions' advantages"""
-    normalize_pixels: bool = True
-    """standardise each pixel by its mean and deviation in the warm-up"""
+    """dueling network: separate heads for the state's value and the actions' advantages"""
     bfloat16: bool = False
     """compute the hidden layers in 16 bits, for a GPU; the weights and the heads keep 32"""
 
-    gamma: Fraction = 0.99
-    """the discount"""
-    n_step: Annotated[int, frugalrl.Range(1, 10**5, "from 1 to 1e5")] = 5
-    """rewards summed before bootstrapping"""
-    double_q: bool = False
-    """let the online network choose the action that the target network values"""
+    # Loss
     loss: Literal["huber", "mse"] = "huber"
     """the loss on the TD error"""
-    learning_rate: Positive = 2.5e-4
-    """Adam's learning rate"""
+    double_q: bool = False
+    """double Q-learning: the online network chooses the action that the target one values"""
+
+    # Optimisation
     anneal_steps: Whole = 0
     """steps after the warm-up in which the learning rate falls to a tenth; 0 to keep it"""
     adam_eps: Positive = 1e-8
     """Adam's epsilon"""
     max_grad_norm: NonNegative = 10.0
     """clip the gradient to this norm; 0 for no clipping"""
-    batch_size: frugalrl.Size = 32
-    """transitions in an update"""
-    learning_starts: Whole = 8_000
-    """steps of warm-up before the first update"""
-    train_frequency: Count = 8
-    """steps between updates"""
     updates_per_call: Annotated[int, frugalrl.Range(1, 64, "from 1 to 64")] = 1
     """updates that wait for each other, to run in one jitted call"""
-    target_network_frequency: Count = 1_000
-    """steps between moves of the target network"""
-    tau: Fraction = 1.0
-    """how far the target network moves to the online one; 1 copies it"""
 
-    buffer_size: frugalrl.Size = 1_000_000
-    """transitions in the replay"""
-    compress_replay: bool = True
-    """compress the replay's frames, without loss"""
+    # Replay
+    n_step: Annotated[int, frugalrl.Range(1, 10**5, "from 1 to 1e5")] = 5
+    """rewards summed before bootstrapping"""
     prioritized_replay: bool = False
-    """sample in proportion to |TD error| ** alpha"""
+    """prioritized replay (PER): sample in proportion to |TD error| ** alpha"""
     priority_alpha: Fraction = 0.6
-    """how much the priorities count"""
+    """that alpha; 0 samples uniformly"""
     priority_beta: Fraction = 0.4
     """exponent of the importance weights at the start; it rises to 1 over the run"""
+    compress_replay: bool = True
+    """compress the replay's frames, without loss"""
 
-    start_e: Fraction = 1.0
-    """the chance of a random action at the start"""
-    end_e: Fraction = 0.005
-    """the chance of a random action in the end, and in evaluations"""
+    # Exploration
     exploration_steps: Whole = 40_000
     """steps that it takes from start-e to end-e"""
-    exploration_fraction: Fraction | None = None
-    """the same as a share of total-timesteps, in place of exploration-steps"""
     exploration_spread: Positive = 1.0
     """the last Ray actor's end-e, as a multiple of the first's; a geometric ladder between"""
+
+    # Atari and images
+    episodic_life: bool = True
+    """on Atari, learn as if a lost life ended the episode"""
+    clip_rewards: Literal["atari", "always", "never"] = "atari"
+    """where to clip rewards to their sign"""
+    frame_size: tuple[Count, ...] | None = None
+    """height and width to resize images to; by default 84 84 on Atari, and elsewhere their own"""
+    frame_stack: Count | None = None
+    """how many of the last images make an observation; by default 4 on Atari, and elsewhere 1"""
+    normalize_pixels: bool = True
+    """standardise each pixel by its mean and standard deviation in the warm-up"""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -126,7 +135,7 @@ class Args(frugalrl.OffPolicyArgs):
             raise UsageError("--exploration-steps counts only with --exploration-fraction None")
 
 
-SHORT_EXPLORATION = 16_000
+SHORT_EXPLORATION = 16_000  # a preset's value, so --exploration-fraction may replace it
 PRESETS: dict[str, dict[str, Any]] = {
     "cleanrl": dict(
         num_envs=1,
@@ -179,7 +188,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 
 def padding(args: Args, x: jax.Array, kernel: int, stride: int) -> str:
-    """None where the kernel's steps end at the edge, as at 84x84. Elsewhere rows would be lost."""
+    """VALID where the kernel's steps end at the edge, as at 84x84. Elsewhere it loses rows."""
     sides = np.array(x.shape[1:3])
     loses_rows = args.pad_pictures and any((sides - kernel) % stride)
     return "SAME" if loses_rows or min(sides) < 2 * kernel else "VALID"
@@ -192,9 +201,10 @@ class QNetwork(nn.Module):
 
     @nn.compact
     def __call__(self, obs: Any) -> jax.Array:
-        args, activation = self.args, getattr(nn, self.args.activation)
+        args, inputs = self.args, self.layout.inputs(obs)
+        activation = getattr(nn, args.activation)
         dtype = jnp.bfloat16 if args.bfloat16 else None
-        inputs, features = self.layout.inputs(obs), []
+        features = []
         for x in inputs.pictures:
             layers = zip(args.conv_channels, args.conv_kernels, args.conv_strides, strict=True)
             for channels, kernel, stride in layers:
@@ -225,8 +235,8 @@ class Model(struct.PyTreeNode):
     pixel_mean: Any  # this and the next are like a batch of one observation
     pixel_scale: Any
 
-    def standardize(self, picture: Any, mean: jax.Array, scale: jax.Array) -> jax.Array:
-        x = (to_float(picture) - mean) * scale
+    def standardize(self, image: Any, mean: jax.Array, scale: jax.Array) -> jax.Array:
+        x = (to_float(image) - mean) * scale
         return jnp.clip(x, -5, 5) if self.network.args.normalize_pixels else x
 
     def q_values(self, obs: Any) -> jax.Array:
@@ -262,19 +272,21 @@ def init_state(args: Args, spec: Spec) -> State:
 
 
 def pixel_statistics(args: Args, replay: Replay, leaf: int) -> tuple[jax.Array, jax.Array]:
-    """The mean and the scale for one array of the observation."""
-    mean, square, white = np.zeros(()), np.zeros(()), 0.0
-    for _ in range(batches := 64):
-        pictures = jax.tree.leaves(replay.sample(32).obs)[leaf]
-        x = to_float(pictures).astype(np.float64)
+    """The mean and the scale, which is 1 / std, for one array of the observation."""
+    batches = 64
+    mean, mean_square = np.zeros(()), np.zeros(())
+    white = 0.0  # the value of the brightest pixel
+    for _ in range(batches):
+        images = jax.tree.leaves(replay.sample(32).obs)[leaf]
+        x = to_float(images).astype(np.float64)
         mean = mean + x.mean(axis=0, keepdims=True) / batches
-        square = square + (x * x).mean(axis=0, keepdims=True) / batches
+        mean_square = mean_square + (x * x).mean(axis=0, keepdims=True) / batches
         # Other types have no known range: floats may end at 1 or 255, integers anywhere.
-        white = 1.0 if pictures.dtype == np.uint8 else max(white, float(np.abs(x).max()))
+        white = 1.0 if images.dtype == np.uint8 else max(white, float(np.abs(x).max()))
     white = white or 1.0
     if not args.normalize_pixels:
         return jnp.zeros(mean.shape), jnp.ones(mean.shape) / white
-    variance = np.maximum(square - mean**2, (0.05 * white) ** 2)  # some pixels never changed
+    variance = np.maximum(mean_square - mean**2, (0.05 * white) ** 2)  # some pixels never change
     return jnp.asarray(mean), jnp.asarray(variance**-0.5)
 
 
@@ -290,8 +302,8 @@ def fit_pixel_statistics(args: Args, model: Model, replay: Replay) -> Model:
 
 def td_targets(args: Args, state: State, batch: Batch) -> jax.Array:
     next_q = state.model.replace(params=state.target_params).q_values(batch.next_obs)
-    chooser = state.model.q_values(batch.next_obs) if args.double_q else next_q
-    next_values = next_q[jnp.arange(len(next_q)), chooser.argmax(axis=1)]
+    choosing_q = state.model.q_values(batch.next_obs) if args.double_q else next_q
+    next_values = next_q[jnp.arange(len(next_q)), choosing_q.argmax(axis=1)]
     return batch.rewards + batch.discounts * next_values
 
 
@@ -327,7 +339,7 @@ def epsilon_greedy(model: Model, obs: Any, key: jax.Array, epsilon: float, step:
     explore_key, action_key = jax.random.split(jax.random.fold_in(key, step))
     q = model.q_values(obs)
     is_legal = q > -jnp.inf
-    picks = jax.random.randint(action_key, (len(q),), 0, is_legal.sum(axis=1))
+    picks = jax.random.randint(action_key, (len(q),), 0, is_legal.sum(axis=1))  # among the legal
     random_actions = jnp.argmax(is_legal.cumsum(axis=1) > picks[:, None], axis=1)
     explores = jax.random.uniform(explore_key, (len(q),)) < epsilon
     return jnp.where(explores, random_actions, q.argmax(axis=1))
@@ -363,7 +375,7 @@ def init_actor(args: Args, envs: Envs) -> Actor:
 
 
 def collect(args: Args, envs: Envs, model: Model, actor: Actor, step: int) -> Step:
-    """Chooses each action one round ahead, so the device learns while the environments step."""
+    """Chooses each action one step ahead, so the device learns while the environments step."""
     if actor.actions is None or not envs.allows(actor.actions):  # a resume may start new episodes
         actor.actions = epsilon_greedy(model, envs.obs, actor.key, epsilon_at(args, step), 0)
     new = envs.step(actor.actions)
@@ -390,7 +402,7 @@ def make_replay(args: Args, spec: Spec) -> Replay:
     return Replay(
         args.buffer_size,
         spec.obs,
-        compress=None if args.compress_replay else False,  # None is for pictures alone
+        compress=None if args.compress_replay else False,  # None is for images alone
         alpha=args.priority_alpha if args.prioritized_replay else 0,
         batch_size=args.batch_size,
         updates_per_call=args.updates_per_call,
@@ -401,6 +413,7 @@ def make_replay(args: Args, spec: Spec) -> Replay:
 
 
 def times_due(args: Args, steps: range, frequency: int) -> int:
+    """How many of these steps are past the warm-up and a multiple of `frequency`."""
     return sum(step > args.learning_starts and step % frequency == 0 for step in steps)
 
 

@@ -1,18 +1,16 @@
-"""PPO (Schulman et al. 2017) for discrete actions, with pictures, masks and memory.
+"""PPO (Schulman et al. 2017) for discrete actions, with images, masks and recurrent policies.
 
     python ppo.py
     python ppo.py --env-id PongNoFrameskip-v4 --preset laptop
 
-The recipe, the metrics and the results are in docs/ppo-discrete.md.
+The recipe and the metrics are in docs/ppo.md, the environments in
+docs/environments.md, and the results in docs/results.md.
 """
 
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-import frugalrl  # before JAX, whose slow import could swallow a Ctrl-C
-
-# isort: split
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -20,6 +18,7 @@ import numpy as np
 import optax
 from flax import struct
 
+import frugalrl
 from frugalrl import ArraySpec, Count, Envs, Fraction, NonNegative, Positive, Spec, UsageError
 
 
@@ -31,17 +30,38 @@ class Args(frugalrl.AlgorithmArgs):
     """the environment: an envpool or Gymnasium id, or module:Class for your own"""
     total_timesteps: Count = 500_000
     """steps to train for"""
+    learning_rate: Positive = 1e-3
+    """Adam's initial learning rate"""
     num_envs: Count = 16
     """environments that step together"""
-    episodic_life: bool = True
-    """on Atari, learn as if a lost life ended the episode"""
-    frame_size: tuple[Count, ...] | None = None
-    """height and width to resize pictures to; by default 84 84 on Atari, and elsewhere their own"""
-    frame_stack: Count | None = None
-    """how many of the last pictures make an observation; by default 4 on Atari, and elsewhere 1"""
+    num_steps: Annotated[int, frugalrl.Range(1, 10**6, "from 1 to 1e6")] = 32
+    """steps of each environment in a rollout"""
+    anneal_lr: bool = True
+    """anneal the learning rate linearly to 0 over the run"""
+    gamma: Fraction = 0.99
+    """the discount"""
+    gae_lambda: Fraction = 0.95
+    """lambda of generalised advantage estimation (GAE)"""
+    num_minibatches: Count = 4
+    """parts of a rollout, each for one gradient step; if recurrent, of whole environments"""
+    update_epochs: Annotated[int, frugalrl.Range(1, 10**4, "from 1 to 10,000")] = 4
+    """passes over the rollout"""
+    norm_adv: bool = True
+    """standardise the advantages of each minibatch"""
+    clip_coef: Positive = 0.2
+    """how far the ratio of probabilities may move from 1"""
+    clip_vloss: bool = False
+    """also clip the values to within clip-coef of the old ones"""
+    ent_coef: NonNegative = 0.01
+    """weight of the entropy bonus"""
+    vf_coef: NonNegative = 0.5
+    """weight of the value loss, which is half the squared error"""
+    max_grad_norm: NonNegative = 0.5
+    """clip the gradient to this norm; 0 for no clipping"""
 
+    # Network
     conv_channels: tuple[frugalrl.Size, ...] = (32, 64, 64)
-    """channels of each convolution of a picture"""
+    """channels of each convolution of an image"""
     conv_kernels: tuple[frugalrl.Size, ...] = (8, 4, 3)
     """kernel size of each convolution"""
     conv_strides: tuple[frugalrl.Size, ...] = (4, 2, 1)
@@ -49,50 +69,31 @@ class Args(frugalrl.AlgorithmArgs):
     hidden_sizes: tuple[frugalrl.Size, ...] = (512,)
     """dense layers after the convolutions, which the policy and the value share"""
     mlp_sizes: tuple[frugalrl.Size, ...] = (64, 64)
-    """without pictures, the dense layers of the policy, and again of the value"""
+    """without images, the dense layers of the policy, and again of the value"""
     layer_norm: bool = True
-    """normalise the dense layers after the convolutions"""
-    normalize_pixels: bool = True
-    """standardise each pixel by its running mean and deviation"""
+    """layer normalisation in the dense layers after the convolutions"""
     recurrent: bool = False
-    """give the networks a memory: a GRU after their dense layers"""
+    """make the networks recurrent, with a GRU after their dense layers"""
     memory_size: frugalrl.Size = 64
     """units of that GRU"""
     head: Literal["softmax", "mellowmax"] = "softmax"
     """how the policy's outputs become probabilities"""
 
-    num_steps: Annotated[int, frugalrl.Range(1, 10**6, "from 1 to 1e6")] = 32
-    """steps of each environment in a rollout"""
-    num_minibatches: Count = 4
-    """parts of a rollout, each for one gradient step; with memory, of whole environments"""
-    update_epochs: Annotated[int, frugalrl.Range(1, 10**4, "from 1 to 10,000")] = 4
-    """passes over the rollout"""
-
-    gamma: Fraction = 0.99
-    """the discount"""
-    gae_lambda: Fraction = 0.95
-    """lambda of generalised advantage estimation"""
-    clip_rewards: bool = False
-    """learn from the sign of the reward alone"""
+    # Normalisation
     normalize_rewards: bool = True
-    """divide rewards by the running deviation of their discounted sums"""
-    norm_adv: bool = True
-    """standardise the advantages of each minibatch"""
-    clip_coef: Positive = 0.2
-    """how far the ratio of probabilities may move from 1"""
-    clip_vloss: bool = False
-    """hold the values within clip-coef of the old ones too"""
-    vf_coef: NonNegative = 0.5
-    """weight of the value loss, which is half the squared error"""
-    ent_coef: NonNegative = 0.01
-    """weight of the entropy bonus"""
+    """divide rewards by the running standard deviation of their discounted sums"""
 
-    learning_rate: Positive = 1e-3
-    """Adam's first learning rate"""
-    anneal_lr: bool = True
-    """lower the learning rate in a straight line to 0 over the run"""
-    max_grad_norm: NonNegative = 0.5
-    """clip the gradient to this norm; 0 for no clipping"""
+    # Atari and images
+    episodic_life: bool = True
+    """on Atari, learn as if a lost life ended the episode"""
+    clip_rewards: bool = False
+    """clip rewards to their sign"""
+    frame_size: tuple[Count, ...] | None = None
+    """height and width to resize images to; by default 84 84 on Atari, and elsewhere their own"""
+    frame_stack: Count | None = None
+    """how many of the last images make an observation; by default 4 on Atari, and elsewhere 1"""
+    normalize_pixels: bool = True
+    """standardise each pixel by its running mean and variance"""
 
     on_atari: ClassVar[dict[str, Any]] = dict(  # the defaults that differ there
         total_timesteps=10_000_000,
@@ -148,7 +149,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     ),
     "gpu": dict(num_envs=128, num_steps=32),
 }
-ILLEGAL_LOGIT = -1e9  # its chance is 0, and unlike minus infinity it leaves the entropy finite
+ILLEGAL_LOGIT = -1e9  # has probability 0, and unlike minus infinity leaves the entropy finite
 
 
 def sequence_length(args: Args) -> int:
@@ -160,16 +161,21 @@ def dense(size: int, gain: float = 2**0.5) -> nn.Dense:
     return nn.Dense(size, kernel_init=nn.initializers.orthogonal(gain))
 
 
-def conv(x: jax.Array, channels: int, kernel: int, stride: int) -> jax.Array:
-    """Pads unless the kernel's steps end at the edge, as at 84x84. Else rows would be lost."""
+def padding(x: jax.Array, kernel: int, stride: int) -> str:
+    """VALID where the kernel's steps end at the edge, as at 84x84. Elsewhere it loses rows."""
     sides = np.array(x.shape[1:3])
-    padding = "SAME" if any((sides - kernel) % stride) or min(sides) < 2 * kernel else "VALID"
+    loses_rows = any((sides - kernel) % stride)
+    return "SAME" if loses_rows or min(sides) < 2 * kernel else "VALID"
+
+
+def conv(x: jax.Array, channels: int, kernel: int, stride: int) -> jax.Array:
+    edges = padding(x, kernel, stride)
     init = nn.initializers.orthogonal(2**0.5)
-    return nn.relu(frugalrl.Conv(channels, (kernel, kernel), stride, padding, kernel_init=init)(x))
+    return nn.relu(frugalrl.Conv(channels, (kernel, kernel), stride, edges, kernel_init=init)(x))
 
 
 class Memory(nn.Module):
-    """A GRU along the second axis, whose state is cleared where an episode starts."""
+    """The recurrent layer: a GRU along the second axis, whose state is cleared at each start."""
 
     @partial(
         nn.scan, variable_broadcast="params", split_rngs={"params": False}, in_axes=1, out_axes=1
@@ -207,17 +213,20 @@ class ActorCritic(nn.Module):
             towers = [nn.tanh(dense(size)(x)) for x in towers]
 
         if args.recurrent:
-            starts, carries = starts.reshape(len(carry), -1), []
+            starts = starts.reshape(len(carry), -1)  # [sequences, steps]
+            carries = []
             for index, x in enumerate(towers):
-                last, remembered = Memory()(carry[:, index], x.reshape(*starts.shape, -1), starts)
-                towers[index] = jnp.concatenate([x, remembered.reshape(len(x), -1)], axis=1)
+                last, hidden = Memory()(carry[:, index], x.reshape(*starts.shape, -1), starts)
+                towers[index] = jnp.concatenate([x, hidden.reshape(len(x), -1)], axis=1)
                 carries.append(last)
             carry = jnp.stack(carries, axis=1)
-        return dense(self.num_actions, 0.01)(towers[0]), dense(1, 1.0)(towers[1])[:, 0], carry
+        logits = dense(self.num_actions, gain=0.01)(towers[0])
+        values = dense(1, gain=1.0)(towers[1])[:, 0]
+        return logits, values, carry
 
 
 def init_carry(args: Args, num_envs: int) -> np.ndarray:
-    """The memories of the policy and of the value. Without --recurrent they are empty."""
+    """The recurrent states of the policy and of the value. Without --recurrent they are empty."""
     return np.zeros((num_envs, 2, args.memory_size if args.recurrent else 0), np.float32)
 
 
@@ -234,14 +243,14 @@ def mellowmax_beta(q: jax.Array, is_legal: jax.Array) -> jax.Array:
     return jax.lax.fori_loop(0, 20, bisect, jnp.full_like(mellowmax, 0.5))
 
 
-class Moments(struct.PyTreeNode):
+class RunningMeanStd(struct.PyTreeNode):
     """A running mean and variance, of arrays or of dicts of them. The first axis stays, as 1."""
 
     mean: Any
     var: Any
     count: jax.Array
 
-    def including(self, rows: Any) -> "Moments":
+    def including(self, rows: Any) -> "RunningMeanStd":
         added = len(jax.tree.leaves(rows)[0])
         share = added / (self.count + added)
 
@@ -249,30 +258,30 @@ class Moments(struct.PyTreeNode):
             return mean + share * (x - mean).mean(axis=0, keepdims=True)
 
         def moved_var(var: jax.Array, x: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
-            spread = ((x - old) * (x - new)).mean(axis=0, keepdims=True)  # Welford's
+            spread = ((x - old) * (x - new)).mean(axis=0, keepdims=True)  # Welford's update
             return var + share * (spread - var)
 
         mean = jax.tree.map(moved_mean, self.mean, rows)
         var = jax.tree.map(moved_var, self.var, rows, self.mean, mean)
-        return Moments(mean, var, self.count + added)
+        return RunningMeanStd(mean, var, self.count + added)
 
 
-def to_float(x: Any) -> Any:
-    return x.astype(np.float32) * np.float32(1 / 255 if x.dtype == np.uint8 else 1)
+def to_float(obs: Any) -> Any:
+    return obs.astype(np.float32) * np.float32(1 / 255 if obs.dtype == np.uint8 else 1)
 
 
-def standardize(picture: Any, mean: jax.Array, var: jax.Array) -> jax.Array:
+def standardize(image: Any, mean: jax.Array, var: jax.Array) -> jax.Array:
     scale = jax.lax.rsqrt(jnp.maximum(var, 0.05**2))  # some pixels never change
-    return jnp.clip((to_float(picture) - mean) * scale, -5, 5)
+    return jnp.clip((to_float(image) - mean) * scale, -5, 5)
 
 
 class Model(struct.PyTreeNode):
     """All that acting needs. This is what gets saved."""
 
     network: ActorCritic = struct.field(pytree_node=False)
-    choices: tuple[int, ...] = struct.field(pytree_node=False)  # the options of each
+    choices: tuple[int, ...] = struct.field(pytree_node=False)  # MultiDiscrete's nvec, or (n,)
     params: Any
-    pixels: Moments
+    pixels: RunningMeanStd
 
     def outputs(self, obs: Any, carry: Any, starts: Any) -> tuple[Any, Any, Any]:
         """Log-probabilities as [rows, choices, options], values, and the new carry."""
@@ -282,8 +291,9 @@ class Model(struct.PyTreeNode):
         outputs = self.network.apply(self.params, obs, carry, starts)
         logits, values, carry = map(jnp.asarray, outputs)
 
+        # The logits are flat. Give each choice a row of options, and pad the short ones.
         exists = np.arange(max(self.choices))[None] < np.array(self.choices)[:, None]
-        columns = exists.cumsum().reshape(exists.shape) - 1  # a short choice is padded
+        columns = exists.cumsum().reshape(exists.shape) - 1
         is_legal = jnp.broadcast_to(layout.mask(obs), logits.shape)[:, columns] & exists[None]
         logits = logits[:, columns]
         if args.head == "mellowmax":
@@ -294,7 +304,7 @@ class Model(struct.PyTreeNode):
 class State(struct.PyTreeNode):
     model: Model
     opt_state: optax.OptState
-    return_moments: Moments
+    return_moments: RunningMeanStd  # the running mean and variance of running_returns
     running_returns: jax.Array  # [envs], discounted sums of each episode's rewards so far
     key: jax.Array
 
@@ -304,7 +314,7 @@ class Transition(NamedTuple):
 
     obs: Any
     starts: Any  # whether obs is the first of an episode
-    carry: Any  # the memory from before obs
+    carry: Any  # the recurrent state from before obs
     actions: Any  # one for each choice
     log_probs: Any
     values: Any
@@ -324,17 +334,17 @@ def make_optimizer(args: Args, learning_rate: Any) -> optax.GradientTransformati
 
 
 def init_state(args: Args, spec: Spec) -> State:
-    def no_moments(mean: Any) -> Moments:
-        return Moments(mean, var=jax.tree.map(jnp.zeros_like, mean), count=jnp.zeros(()))
+    def empty_stats(mean: Any) -> RunningMeanStd:
+        return RunningMeanStd(mean, var=jax.tree.map(jnp.zeros_like, mean), count=jnp.zeros(()))
 
     key, init_key = jax.random.split(jax.random.key(args.seed))
     network = ActorCritic(args, spec.layout, spec.num_actions)
     params = network.init(init_key, spec.first_obs, init_carry(args, 1), jnp.ones(1, bool))
-    pixels = no_moments(jax.tree.map(to_float, spec.first_obs))
+    pixels = empty_stats(jax.tree.map(to_float, spec.first_obs))
     return State(
         model=Model(network, spec.choices, params, pixels),
         opt_state=make_optimizer(args, 0).init(params),
-        return_moments=no_moments(jnp.zeros(1)),
+        return_moments=empty_stats(jnp.zeros(1)),
         running_returns=jnp.zeros(args.num_envs),
         key=key,
     )
@@ -350,21 +360,24 @@ def scale_rewards(args: Args, state: State, rollout: Transition) -> tuple[State,
     if not args.normalize_rewards:
         return state, rewards
     running_returns, returns = jax.lax.scan(add, state.running_returns, (rewards, rollout.starts))
-    moments = state.return_moments.including(returns.ravel())
-    rewards = jnp.clip(rewards / jnp.sqrt(moments.var[0] + 1e-8), -10, 10)
-    return state.replace(return_moments=moments, running_returns=running_returns), rewards
+    stats = state.return_moments.including(returns.ravel())
+    rewards = jnp.clip(rewards / jnp.sqrt(stats.var[0] + 1e-8), -10, 10)
+    return state.replace(return_moments=stats, running_returns=running_returns), rewards
 
 
 def gae(args: Args, rollout: Transition, rewards: jax.Array) -> jax.Array:
+    """Generalised advantage estimates, [steps, envs]."""
+
     def add(later: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        errors, ends = step
-        advantages = errors + args.gamma * args.gae_lambda * jnp.where(ends, 0, later)
+        td_errors, ends = step
+        advantages = td_errors + args.gamma * args.gae_lambda * jnp.where(ends, 0, later)
         return advantages, advantages
 
     ends = jnp.roll(rollout.starts, -1, axis=0).at[-1].set(True)
     next_values = jnp.where(ends, rollout.end_values, jnp.roll(rollout.values, -1, axis=0))
-    errors = rewards + args.gamma * next_values - rollout.values
-    return jax.lax.scan(add, jnp.zeros_like(errors[0]), (errors, ends), reverse=True)[1]
+    td_errors = rewards + args.gamma * next_values - rollout.values
+    _, advantages = jax.lax.scan(add, jnp.zeros_like(td_errors[0]), (td_errors, ends), reverse=True)
+    return advantages
 
 
 def log_prob_of(actions: jax.Array, log_probs: jax.Array) -> jax.Array:
@@ -385,8 +398,8 @@ def ppo_loss(params: Any, args: Args, model: Model, samples: Samples) -> tuple[j
 
     errors = (values - samples.returns) ** 2
     if args.clip_vloss:
-        held = steps.values + jnp.clip(values - steps.values, -clip, clip)
-        errors = jnp.maximum(errors, (held - samples.returns) ** 2)
+        clipped_values = steps.values + jnp.clip(values - steps.values, -clip, clip)
+        errors = jnp.maximum(errors, (clipped_values - samples.returns) ** 2)
     value_loss = errors.mean() / 2
     entropy = -jnp.sum(jnp.exp(log_probs) * log_probs, axis=(1, 2)).mean()
     return policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy, {
@@ -412,11 +425,13 @@ def update(args: Args, state: State, rollout: Transition, progress: float) -> tu
     samples = jax.tree.map(  # row t * envs + e is step t of environment e
         lambda x: x.reshape(rewards.size, *x.shape[2:]), Samples(rollout, advantages, returns)
     )
-    sequences = jnp.arange(rewards.size).reshape(rewards.shape).T.reshape(-1, sequence_length(args))
+    rows_by_env = jnp.arange(rewards.size).reshape(rewards.shape).T
+    sequences = rows_by_env.reshape(-1, sequence_length(args))
     optimizer = make_optimizer(args, learning_rate_at(args, progress))
 
     def gradient_step(state: State, rows: jax.Array) -> tuple[State, Any]:
-        model, minibatch = state.model, jax.tree.map(lambda x: x[rows], samples)
+        model = state.model
+        minibatch = jax.tree.map(lambda x: x[rows], samples)
         grads, metrics = jax.grad(ppo_loss, has_aux=True)(model.params, args, model, minibatch)
         updates, opt_state = optimizer.update(grads, state.opt_state)
         model = model.replace(params=optax.apply_updates(model.params, updates))
@@ -430,7 +445,7 @@ def update(args: Args, state: State, rollout: Transition, progress: float) -> tu
     state, metrics = jax.lax.scan(epoch, state, length=args.update_epochs)
     metrics = jax.tree.map(jnp.mean, metrics)
     metrics["losses/explained_variance"] = 1 - advantages.var() / jnp.maximum(returns.var(), 1e-12)
-    # Only now, so that the ratios above start at 1.
+    # The observations' statistics move only now, so that the ratios above start at 1.
     pixels = state.model.pixels.including(jax.tree.map(to_float, samples.steps.obs))
     return state.replace(model=state.model.replace(pixels=pixels)), metrics
 
@@ -471,7 +486,7 @@ def collect(args: Args, envs: Envs, model: Model, actor: Actor, step: int) -> Tr
     actions, log_probs, values, actor.carry = map(np.asarray, outputs)
     new = envs.step(actions)
 
-    # Only death is worth 0. Where a resume cuts an episode off, the last value stands in.
+    # Only a terminal state is worth 0. Where a resume cuts an episode off, its last value is used.
     next_values = values
     is_last = (step // envs.num_envs + 1) % args.num_steps == 0
     if is_last or new.truncated.any():

@@ -2,7 +2,8 @@
 
     python ppo_continuous.py --env-id HalfCheetah-v4
 
-The recipe, the metrics and the results are in docs/ppo.md.
+The recipe and the metrics are in docs/ppo.md, the environments in
+docs/environments.md, and the results in docs/results.md.
 """
 
 import math
@@ -10,9 +11,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, Literal, NamedTuple
 
-import frugalrl  # before JAX, whose slow import could swallow a Ctrl-C
-
-# isort: split
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -20,6 +18,7 @@ import numpy as np
 import optax
 from flax import struct
 
+import frugalrl
 from frugalrl import ArraySpec, Count, Envs, Fraction, Inputs, NonNegative, Positive, Spec
 
 
@@ -31,30 +30,46 @@ class Args(frugalrl.AlgorithmArgs):
     """the environment: an envpool or Gymnasium id, or module:Class for your own"""
     total_timesteps: Count = 1_000_000
     """steps to train for"""
+    learning_rate: Positive = 3e-4
+    """the optimiser's initial learning rate"""
     num_envs: Count = 64
     """environments that step together"""
-    frame_size: tuple[Count, ...] | None = None
-    """height and width to resize pictures to; by default their own"""
-    frame_stack: Count | None = None
-    """how many of the last pictures make an observation; by default 1"""
-
-    batch_size: frugalrl.Size | None = None
-    """steps an update; by default 2,048, or the nearest that the other sizes divide"""
     num_steps: frugalrl.Size | None = None
-    """the same for each environment, in place of batch-size"""
-    minibatch_size: frugalrl.Size | None = None
-    """steps in a gradient step; by default 64, or the nearest that divides the batch"""
+    """steps of each environment in a rollout, in place of batch-size"""
+    anneal_lr: bool = True
+    """anneal the learning rate linearly over the run, to final-lr-fraction of it"""
+    gamma: Fraction = 0.99
+    """the discount"""
+    gae_lambda: Fraction = 0.95
+    """lambda of generalised advantage estimation (GAE)"""
     num_minibatches: frugalrl.Size | None = None
-    """the same as parts of the batch, in place of minibatch-size"""
+    """parts of the batch, each for one gradient step, in place of minibatch-size"""
     update_epochs: Annotated[int, frugalrl.Range(1, 10**6, "from 1 to 1e6")] = 10
     """passes over the batch"""
+    norm_adv: bool = False
+    """standardise the advantages of each minibatch"""
+    clip_coef: Positive = 0.2
+    """how far the ratio of probabilities may move from 1"""
+    clip_vloss: bool = False
+    """also clip the values to within clip-coef of the old ones"""
+    ent_coef: NonNegative = 0.0
+    """weight of the entropy bonus"""
+    vf_coef: NonNegative = 0.5
+    """weight of the value loss, which is half the squared error"""
+    max_grad_norm: NonNegative = 0.01
+    """clip the gradient to this norm, by default so low that all count alike; 0 for no clipping"""
+    target_kl: Positive | None = None
+    """end an update after an epoch whose approximate KL divergence is above this"""
 
+    # Network
     hidden_sizes: tuple[frugalrl.Size, ...] = (64, 64)
     """hidden layers of the actor and of the critic"""
     critic_activation: Literal["tanh", "relu"] = "tanh"
     """the critic's activation; the actor has tanh"""
+
+    # Actions
     init_log_std: Annotated[float, frugalrl.Range(-10, 10, "from -10 to 10")] = -0.5
-    """log of the policy's first deviation, where actions range from -1 to 1"""
+    """log of the policy's initial standard deviation, where actions range from -1 to 1"""
     bound_mean: bool = False
     """squash the policy's mean, though not its samples, into the range of the actions"""
     scale_actions: bool = True
@@ -62,52 +77,43 @@ class Args(frugalrl.AlgorithmArgs):
     sample_in_eval: bool = False
     """evaluate with sampled actions, not the mean"""
 
+    # Loss
+    recompute_advantages: bool = True
+    """estimate the advantages afresh before each epoch"""
+    anneal_clip: bool = False
+    """anneal clip-coef linearly to 0 over the run"""
+
+    # Optimisation
+    batch_size: frugalrl.Size | None = None
+    """steps in an update; by default 2,048, or the nearest that the other sizes divide"""
+    minibatch_size: frugalrl.Size | None = None
+    """steps in a gradient step; by default 64, or the nearest that divides the batch"""
+    optimizer: Literal["adam", "rmsprop", "smorms3"] = "adam"
+    """the optimiser"""
+    final_lr_fraction: Fraction = 1 / 3
+    """the share of the learning rate that is left at the end of the annealing"""
+    adam_eps: Positive = 1e-8
+    """the epsilon of Adam and RMSProp"""
+    weight_decay: NonNegative = 0.0
+    """add this multiple of each weight matrix to its gradient"""
+
+    # Normalisation
     normalize_obs: bool = True
     """standardise vectors by their running mean and variance"""
     obs_epsilon: Positive = 1e-8
     """added to that variance"""
     obs_clip: Positive = 10.0
-    """the most that a standardised observation may be"""
+    """clip standardised observations to this"""
     normalize_rewards: bool = True
-    """divide rewards by the running deviation of their discounted sums"""
+    """divide rewards by the running standard deviation of their discounted sums"""
     reward_scale: Positive = 1.0
     """multiply rewards by this, after any normalisation"""
 
-    gamma: Fraction = 0.99
-    """the discount"""
-    gae_lambda: Fraction = 0.95
-    """lambda of generalised advantage estimation"""
-    recompute_advantages: bool = True
-    """estimate the advantages afresh before each epoch"""
-    norm_adv: bool = False
-    """standardise the advantages of each minibatch"""
-    clip_coef: Positive = 0.2
-    """how far the ratio of probabilities may move from 1"""
-    anneal_clip: bool = False
-    """lower clip-coef to 0 over the run"""
-    clip_vloss: bool = False
-    """hold the values within clip-coef of the old ones too"""
-    vf_coef: NonNegative = 0.5
-    """weight of the value loss, which is half the squared error"""
-    ent_coef: NonNegative = 0.0
-    """weight of the entropy bonus"""
-    target_kl: Positive | None = None
-    """end an update after an epoch whose approximate KL divergence is above this"""
-
-    optimizer: Literal["adam", "rmsprop", "smorms3"] = "adam"
-    """the optimiser"""
-    learning_rate: Positive = 3e-4
-    """its first learning rate"""
-    anneal_lr: bool = True
-    """lower the learning rate in a straight line over the run"""
-    final_lr_fraction: Fraction = 1 / 3
-    """to this share of the first"""
-    adam_eps: Positive = 1e-8
-    """the epsilon of Adam and RMSProp"""
-    weight_decay: NonNegative = 0.0
-    """add this multiple of each weight matrix to its gradient"""
-    max_grad_norm: NonNegative = 0.01
-    """clip the gradient to this norm, by default so low that all count alike; 0 for no clipping"""
+    # Images
+    frame_size: tuple[Count, ...] | None = None
+    """height and width to resize images to; by default their own"""
+    frame_stack: Count | None = None
+    """how many of the last images make an observation; by default 1"""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -156,27 +162,33 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 
 def batch_sizes(args: Args) -> tuple[int, int]:
-    """The steps of an update and of a minibatch."""
+    """The steps of an update and of a minibatch, from whichever of the four flags are given."""
     by_steps = args.num_steps and args.num_steps * args.num_envs
-    batch, size, count = args.batch_size or by_steps, args.minibatch_size, args.num_minibatches
-    if by_steps not in (None, batch) or (size and count and batch not in (None, size * count)):
+    batch = args.batch_size or by_steps
+    size, count = args.minibatch_size, args.num_minibatches
+    by_minibatches = size and count and size * count
+    batch = batch or by_minibatches
+    if by_steps not in (None, batch) or by_minibatches not in (None, batch):
         raise frugalrl.UsageError(
             "give --batch-size or --num-steps, and --minibatch-size or --num-minibatches"
         )
     if batch is None:
         unit = math.lcm(args.num_envs, size or count or 64)
-        batch = size * count if size and count else unit * max(round(2048 / unit), 1)
+        batch = unit * max(round(2048 / unit), 1)
     if batch > 10**9:
         raise frugalrl.UsageError("--num-steps or --num-minibatches makes a batch of over 1e9")
     frugalrl.require_divisor("--num-envs", args.num_envs, "--batch-size", batch)
     frugalrl.require_divisor("--minibatch-size", size or 1, "--batch-size", batch)
     frugalrl.require_divisor("--num-minibatches", count or 1, "--batch-size", batch)
-    size = size or (count and batch // count)
-    return batch, size or min(frugalrl.divisors(batch), key=lambda d: max(d / 64, 64 / d))
+    if size:
+        return batch, size
+    if count:
+        return batch, batch // count
+    return batch, min(frugalrl.divisors(batch), key=lambda d: max(d / 64, 64 / d))  # nearest to 64
 
 
 def encode(inputs: Inputs) -> jax.Array:
-    """Each picture or grid passes through convolutions, and the vectors join them."""
+    """Each image or grid passes through convolutions, and the vectors join them."""
     features = [inputs.vector]
     for x in inputs.pictures + inputs.grids:
         x = nn.relu(frugalrl.Conv(16, (8, 8), strides=4)(x))
@@ -194,33 +206,35 @@ class ActorCritic(nn.Module):
 
     @nn.compact
     def __call__(self, inputs: Inputs) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The policy's mean and log deviation, both [batch, action_size], and the values."""
+        """The policy's mean and log std, both [batch, action_size], and the values."""
 
         def mlp(activation: Any, outputs: int, last_gain: float) -> jax.Array:
-            x, orthogonal = encode(inputs), nn.initializers.orthogonal
+            orthogonal = nn.initializers.orthogonal
+            x = encode(inputs)
             for size in self.args.hidden_sizes:
                 x = activation(nn.Dense(size, kernel_init=orthogonal(2**0.5))(x))
             return nn.Dense(outputs, kernel_init=orthogonal(last_gain))(x)
 
         mean = mlp(nn.tanh, self.action_size, 0.01)
         values = mlp(getattr(nn, self.args.critic_activation), 1, 1.0)[:, 0]
-        first_log_std = nn.initializers.constant(self.args.init_log_std)
-        log_std = self.param("log_std", first_log_std, (self.action_size,), jnp.float32)
+        init_log_std = nn.initializers.constant(self.args.init_log_std)
+        log_std = self.param("log_std", init_log_std, (self.action_size,), jnp.float32)
         return mean, jnp.broadcast_to(log_std, mean.shape), values
 
 
-class Moments(struct.PyTreeNode):
+class RunningMeanStd(struct.PyTreeNode):
     """A running mean and variance."""
 
     mean: jax.Array
     var: jax.Array
     count: jax.Array
 
-    def including(self, rows: Any) -> "Moments":
-        count, shift = self.count + len(rows), rows.mean(axis=0) - self.mean
-        new = len(rows) / count
-        var = (1 - new) * self.var + new * rows.var(axis=0) + new * (1 - new) * shift**2
-        return Moments(self.mean + new * shift, var, count)
+    def including(self, rows: Any) -> "RunningMeanStd":
+        count = self.count + len(rows)
+        shift = rows.mean(axis=0) - self.mean
+        share = len(rows) / count
+        var = (1 - share) * self.var + share * rows.var(axis=0) + share * (1 - share) * shift**2
+        return RunningMeanStd(self.mean + share * shift, var, count)
 
 
 class Model(struct.PyTreeNode):
@@ -229,14 +243,15 @@ class Model(struct.PyTreeNode):
     network: ActorCritic = struct.field(pytree_node=False)
     layout: frugalrl.Layout = struct.field(pytree_node=False)  # of an observation
     params: Any
-    obs_moments: Moments  # of its vectors
+    obs_moments: RunningMeanStd  # the running mean and variance of its vectors
     bounds: jax.Array  # [2, action_size]
 
     def outputs(self, obs: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
-        args, moments, inputs = self.network.args, self.obs_moments, self.layout.inputs(obs)
+        args, stats = self.network.args, self.obs_moments
+        inputs = self.layout.inputs(obs)
         if args.normalize_obs:
-            deviation = jnp.sqrt(moments.var[None] + args.obs_epsilon)
-            vector = (inputs.vector - moments.mean[None]) / deviation
+            std = jnp.sqrt(stats.var[None] + args.obs_epsilon)
+            vector = (inputs.vector - stats.mean[None]) / std
             inputs = inputs._replace(vector=jnp.clip(vector, -args.obs_clip, args.obs_clip))
         mean, log_std, values = map(jnp.asarray, self.network.apply(self.params, inputs))
         if args.bound_mean:
@@ -247,7 +262,7 @@ class Model(struct.PyTreeNode):
 class State(struct.PyTreeNode):
     model: Model
     opt_state: optax.OptState
-    return_moments: Moments
+    return_moments: RunningMeanStd  # the running mean and variance of running_returns
     running_returns: jax.Array  # [envs], discounted sums of each episode's rewards so far
     key: jax.Array
 
@@ -273,7 +288,7 @@ class Samples(NamedTuple):
 
 
 def smorms3(learning_rate: Any, eps: float = 1e-16) -> optax.GradientTransformation:
-    """RMSProp whose memory and step shrink where the gradient is mostly noise (Funk 2015)."""
+    """RMSProp whose averaging and learning rate adapt to the noise in the gradient (Funk 2015)."""
 
     def init(flat: Any) -> Any:
         return jnp.ones_like(flat), jnp.zeros_like(flat), jnp.zeros_like(flat)
@@ -281,7 +296,8 @@ def smorms3(learning_rate: Any, eps: float = 1e-16) -> optax.GradientTransformat
     def step(grad: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         memory, mean, square = state
         rate = 1 / (memory + 1)
-        mean, square = (1 - rate) * mean + rate * grad, (1 - rate) * square + rate * grad**2
+        mean = (1 - rate) * mean + rate * grad
+        square = (1 - rate) * square + rate * grad**2
         signal = mean**2 / (square + eps)
         change = -grad * jnp.minimum(learning_rate, signal) / (jnp.sqrt(square) + eps)
         return change, (1 + memory * (1 - signal), mean, square)
@@ -296,26 +312,25 @@ def make_optimizer(args: Args, learning_rate: Any) -> optax.GradientTransformati
         "smorms3": smorms3(learning_rate),
     }[args.optimizer]
     clip = optax.clip_by_global_norm(args.max_grad_norm) if args.max_grad_norm else optax.identity()
-    decay = optax.add_decayed_weights(
-        args.weight_decay, partial(jax.tree.map, lambda x: x.ndim > 1)
-    )
+    is_matrix = partial(jax.tree.map, lambda x: x.ndim > 1)
+    decay = optax.add_decayed_weights(args.weight_decay, is_matrix)
     # On one flat vector the optimiser is a few operations, not a few for each layer.
     return optax.chain(decay, optax.flatten(optax.chain(clip, optimizer)))
 
 
 def init_state(args: Args, spec: Spec) -> State:
-    def no_moments(shape: tuple[int, ...]) -> Moments:
-        return Moments(mean=jnp.zeros(shape), var=jnp.ones(shape), count=jnp.zeros(()))
+    def empty_stats(shape: tuple[int, ...]) -> RunningMeanStd:
+        return RunningMeanStd(mean=jnp.zeros(shape), var=jnp.ones(shape), count=jnp.zeros(()))
 
     key, init_key = jax.random.split(jax.random.key(args.seed))
     network = ActorCritic(args, spec.num_actions)
     inputs = spec.layout.inputs(spec.first_obs)
     params = network.init(init_key, inputs)
-    obs_moments = no_moments(inputs.vector.shape[1:])
+    obs_moments = empty_stats(inputs.vector.shape[1:])
     return State(
         model=Model(network, spec.layout, params, obs_moments, jnp.asarray(spec.action_bounds)),
         opt_state=make_optimizer(args, 0).init(params),
-        return_moments=no_moments(()),
+        return_moments=empty_stats(()),
         running_returns=jnp.zeros(args.num_envs),
         key=key,
     )
@@ -334,21 +349,27 @@ def scale_rewards(args: Args, state: State, rollout: Transition) -> tuple[State,
     if not args.normalize_rewards:
         return state, args.reward_scale * rollout.rewards
     running_returns, returns = jax.lax.scan(add, state.running_returns, rollout)
-    moments = state.return_moments.including(returns.ravel())
-    rewards = args.reward_scale * jnp.clip(rollout.rewards / jnp.sqrt(moments.var + 1e-8), -10, 10)
-    return state.replace(return_moments=moments, running_returns=running_returns), rewards
+    stats = state.return_moments.including(returns.ravel())
+    rewards = args.reward_scale * jnp.clip(rollout.rewards / jnp.sqrt(stats.var + 1e-8), -10, 10)
+    return state.replace(return_moments=stats, running_returns=running_returns), rewards
 
 
 def gae(args: Args, rollout: Transition, values: jax.Array, next_values: jax.Array) -> jax.Array:
-    """Only death is worth 0. A time limit or a restart ends the sum, but keeps the next value."""
+    """Generalised advantage estimates, [steps, envs].
+
+    Only a terminal state is worth 0. A time limit or a resume ends the sum, but bootstraps.
+    """
 
     def add(later: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        error, starts = step
-        advantages = error + args.gamma * args.gae_lambda * later
+        td_errors, starts = step
+        advantages = td_errors + args.gamma * args.gae_lambda * later
         return jnp.where(starts, 0, advantages), advantages
 
-    errors = rollout.rewards + args.gamma * jnp.where(rollout.terminated, 0, next_values) - values
-    return jax.lax.scan(add, jnp.zeros_like(values[0]), (errors, rollout.starts), reverse=True)[1]
+    next_values = jnp.where(rollout.terminated, 0, next_values)
+    td_errors = rollout.rewards + args.gamma * next_values - values
+    steps = td_errors, rollout.starts
+    _, advantages = jax.lax.scan(add, jnp.zeros_like(values[0]), steps, reverse=True)
+    return advantages
 
 
 def ppo_loss(params: Any, args: Args, model: Model, samples: Samples, clip: Any) -> tuple[Any, Any]:
@@ -362,8 +383,8 @@ def ppo_loss(params: Any, args: Args, model: Model, samples: Samples, clip: Any)
 
     errors = (values - samples.returns) ** 2
     if args.clip_vloss:
-        held = samples.values + jnp.clip(values - samples.values, -clip, clip)
-        errors = jnp.maximum(errors, (held - samples.returns) ** 2)
+        clipped_values = samples.values + jnp.clip(values - samples.values, -clip, clip)
+        errors = jnp.maximum(errors, (clipped_values - samples.returns) ** 2)
     value_loss = errors.mean() / 2
     entropy = jnp.sum(log_std + jnp.log(2 * jnp.pi * jnp.e) / 2, axis=1).mean()
     return policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy, {
@@ -392,6 +413,7 @@ def update(args: Args, state: State, rollout: Transition, progress: float) -> tu
     old_log_probs = log_density(mean, log_std, flat.actions)
     optimizer = make_optimizer(args, learning_rate_at(args, progress))
     clip = args.clip_coef * (1 - progress) if args.anneal_clip else args.clip_coef
+    _, minibatch_size = batch_sizes(args)
 
     def estimate(model: Model) -> Samples:
         values = model.outputs(flat.obs)[2].reshape(rewards.shape)
@@ -401,35 +423,37 @@ def update(args: Args, state: State, rollout: Transition, progress: float) -> tu
         return Samples(flat.obs, flat.actions, old_log_probs, old_values, advantages, returns)
 
     def gradient_step(state: State, minibatch: Samples) -> tuple[State, Any]:
-        model, loss_gradient = state.model, jax.grad(ppo_loss, has_aux=True)
+        model = state.model
+        loss_gradient = jax.grad(ppo_loss, has_aux=True)
         grads, metrics = loss_gradient(model.params, args, model, minibatch, clip)
         updates, opt_state = optimizer.update(grads, state.opt_state, model.params)
         model = model.replace(params=optax.apply_updates(model.params, updates))
         return state.replace(model=model, opt_state=opt_state), metrics
 
     def epoch(carry: tuple[State, Any]) -> tuple[State, Any]:
-        state, before = carry
+        state, last_metrics = carry
         key, order_key = jax.random.split(state.key)
-        order = jax.random.permutation(order_key, rewards.size).reshape(-1, batch_sizes(args)[1])
-        samples = estimate(state.model) if args.recompute_advantages else first
+        order = jax.random.permutation(order_key, rewards.size).reshape(-1, minibatch_size)
+        samples = estimate(state.model) if args.recompute_advantages else first_samples
         minibatches = jax.tree.map(lambda x: x[order], samples)
         state, metrics = jax.lax.scan(gradient_step, state.replace(key=key), minibatches)
         metrics = jax.tree.map(jnp.mean, metrics)
-        return state, metrics | {"charts/epochs": before["charts/epochs"] + 1}
+        return state, metrics | {"charts/epochs": last_metrics["charts/epochs"] + 1}
 
     def goes_on(carry: tuple[State, Any]) -> jax.Array:
-        too_far = carry[1]["losses/approx_kl"] > args.target_kl
-        return (carry[1]["charts/epochs"] < args.update_epochs) & ~too_far
+        _, metrics = carry
+        too_far = metrics["losses/approx_kl"] > args.target_kl
+        return (metrics["charts/epochs"] < args.update_epochs) & ~too_far
 
-    first = estimate(state.model)
-    names = [*jax.eval_shape(gradient_step, state, first)[1], "charts/epochs"]
-    start = state, dict.fromkeys(names, 0.0)
+    first_samples = estimate(state.model)
+    _, metric_shapes = jax.eval_shape(gradient_step, state, first_samples)
+    start = state, dict.fromkeys([*metric_shapes, "charts/epochs"], 0.0)
     if args.target_kl:
         state, metrics = jax.lax.while_loop(goes_on, epoch, start)
     else:  # a GPU then need not tell the host after each epoch whether to go on
         state, metrics = jax.lax.fori_loop(0, args.update_epochs, lambda _, x: epoch(x), start)
-    unexplained = first.advantages.var() / jnp.maximum(first.returns.var(), 1e-12)
-    # Only now, so that the ratios above start at 1.
+    unexplained = first_samples.advantages.var() / jnp.maximum(first_samples.returns.var(), 1e-12)
+    # The observations' statistics move only now, so that the ratios above start at 1.
     vectors = state.model.layout.inputs(flat.obs).vector
     model = state.model.replace(obs_moments=state.model.obs_moments.including(vectors))
     return state.replace(model=model), metrics | {"losses/explained_variance": 1 - unexplained}
@@ -491,7 +515,14 @@ def make_envs(args: Args, **options: Any) -> Envs:
 
 def make_rollout(args: Args, spec: Spec) -> frugalrl.Rollout:
     number, flag = ArraySpec(dtype=np.float32), ArraySpec(dtype=bool)
-    columns = Transition(spec.obs, spec.action, number, spec.obs, terminated=flag, starts=flag)
+    columns = Transition(
+        obs=spec.obs,
+        actions=spec.action,
+        rewards=number,
+        next_obs=spec.obs,
+        terminated=flag,
+        starts=flag,
+    )
     num_steps = batch_sizes(args)[0] // args.num_envs
     return frugalrl.Rollout(columns, num_steps=num_steps, num_envs=args.num_envs)
 

@@ -1,21 +1,19 @@
 """Beyond The Rainbow (Clark et al.), a successor of Rainbow (Hessel et al. 2018) with no C51.
 
-It learns implicit quantiles in place of C51's fixed atoms. By default it also has Munchausen's
-target in place of double Q-learning, and an Impala network.
+It has an implicit quantile network (IQN) in place of C51's fixed atoms. By default it also has
+Munchausen's target in place of double Q-learning, and an Impala network.
 
     python rainbow_atari.py --env-id ALE/Breakout-v5
     python rainbow_atari.py --env-id BreakoutNoFrameskip-v4 --preset laptop
 
-The recipe, the metrics and the results are in docs/rainbow.md.
+The recipe and the metrics are in docs/dqn.md, the environments in
+docs/environments.md, and the results in docs/results.md.
 """
 
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, Literal
 
-import frugalrl  # before JAX, whose slow import could swallow a Ctrl-C
-
-# isort: split
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -23,6 +21,7 @@ import numpy as np
 import optax
 from flax import struct
 
+import frugalrl
 from frugalrl import Count, Envs, Fraction, NonNegative, Positive, Spec, Step, UsageError, Whole
 from replay import Batch, Replay
 
@@ -35,17 +34,36 @@ class Args(frugalrl.OffPolicyArgs):
     """the environment: an Atari id, a Gymnasium id, or module:Class for your own"""
     total_timesteps: Count = 50_000_000
     """steps to train for"""
+    learning_rate: Positive = 1e-4
+    """Adam's learning rate"""
     num_envs: Count = 64
     """environments that step together"""
-    episodic_life: bool = False
-    """on Atari, learn as if a lost life ended the episode"""
-    clip_rewards: Literal["atari", "always", "never"] = "atari"
-    """where to learn from the sign of the reward alone"""
-    frame_size: tuple[Count, ...] | None = None
-    """height and width to resize pictures to; by default 84 84 on Atari, and elsewhere their own"""
-    frame_stack: Count | None = None
-    """how many of the last pictures make an observation; by default 4 on Atari, and elsewhere 1"""
+    buffer_size: frugalrl.Size = 1_000_000
+    """transitions in the replay"""
+    gamma: Fraction = 0.997
+    """the discount"""
+    target_network_frequency: Count = 32_000
+    """steps between copies to the target network"""
+    batch_size: frugalrl.Size = 256
+    """transitions in an update"""
+    start_e: Fraction = 1.0
+    """epsilon, the probability of a random action, at the start"""
+    end_e: Fraction = 0.01
+    """epsilon in the end"""
+    exploration_steps: Whole = 2_000_000
+    """steps that it takes from start-e to end-e"""
+    learning_starts: Whole = 200_000
+    """steps of warm-up before the first update"""
+    train_frequency: Count = 64
+    """steps between updates, the inverse of the update-to-data (replay) ratio"""
+    n_step: Annotated[int, frugalrl.Range(1, 10**5, "from 1 to 1e5")] = 3
+    """rewards summed before bootstrapping"""
+    priority_alpha: Fraction = 0.2
+    """prioritized replay (PER): sample in proportion to the mean |TD error| ** alpha"""
+    priority_beta: Fraction = 0.4
+    """exponent of the importance weights at the start; it rises to 1 over the run"""
 
+    # Network
     impala: bool = True
     """residual stages with spectral norm, in place of plain convolutions"""
     conv_channels: tuple[frugalrl.Size, ...] = (32, 64, 64)
@@ -59,22 +77,15 @@ class Args(frugalrl.OffPolicyArgs):
     hidden_size: frugalrl.Size = 512
     """units of the value's stream, and again of the advantages'"""
     layer_norm: bool = False
-    """normalise those units"""
-    normalize_pixels: bool = False
-    """standardise each pixel by its mean and deviation in the warm-up"""
-    max_shift: Annotated[int, frugalrl.Range(0, 100, "from 0 to 100")] = 0
-    """in updates, move each picture at random by up to this many pixels"""
+    """layer normalisation of those units"""
     bfloat16: bool = False
     """compute the convolutions in 16 bits, for a GPU; the weights and the streams keep 32"""
 
+    # Loss
     num_quantiles: frugalrl.Size = 8
-    """quantiles of the return that are drawn for a prediction, and again for its target"""
+    """IQN's quantiles of the return, drawn for a prediction and again for its target"""
     huber_kappa: Positive = 1.0
     """errors below this count by their square, which draws the quantiles a little together"""
-    gamma: Fraction = 0.997
-    """the discount"""
-    n_step: Annotated[int, frugalrl.Range(1, 10**5, "from 1 to 1e5")] = 3
-    """rewards summed before bootstrapping"""
     munchausen: bool = True
     """bootstrap from a soft policy, and add its log-probability of the action to the reward"""
     munchausen_tau: Positive = 0.03
@@ -82,45 +93,39 @@ class Args(frugalrl.OffPolicyArgs):
     munchausen_alpha: Fraction = 0.9
     """the weight of that addition"""
     double_q: bool = False
-    """let the online network choose the actions that the target network values"""
-    learning_rate: Positive = 1e-4
-    """Adam's learning rate"""
+    """double Q-learning: the online network chooses the actions that the target one values"""
+
+    # Optimisation
     adam_eps: Positive = 2e-5
     """Adam's epsilon"""
     max_grad_norm: NonNegative = 10.0
     """clip the gradient to this norm; 0 for no clipping"""
-    batch_size: frugalrl.Size = 256
-    """transitions in an update"""
-    learning_starts: Whole = 200_000
-    """steps of warm-up before the first update"""
-    train_frequency: Count = 64
-    """steps between updates"""
     updates_per_call: Annotated[int, frugalrl.Range(1, 64, "from 1 to 64")] = 1
     """updates that wait for each other, to run in one jitted call"""
-    target_network_frequency: Count = 32_000
-    """steps between copies to the target network"""
 
-    buffer_size: frugalrl.Size = 1_000_000
-    """transitions in the replay"""
-    priority_alpha: Fraction = 0.2
-    """sample in proportion to the mean |TD error| ** alpha"""
-    priority_beta: Fraction = 0.4
-    """exponent of the importance weights at the start; it rises to 1 over the run"""
-
+    # Exploration
     noisy_std: NonNegative = 0.5
-    """the noisy layers' first deviation, times the root of their inputs; 0 for plain layers"""
+    """the noisy layers' initial std, times the root of their fan-in; 0 for plain layers"""
     noise_frequency: Annotated[int, frugalrl.Range(1, 10**9, "from 1 to 1e9")] = 1
     """steps between draws of the noise in acting; more make exploration keep its direction"""
-    start_e: Fraction = 1.0
-    """the chance of a random action at the start"""
-    end_e: Fraction = 0.01
-    """the chance of a random action in the end"""
-    exploration_steps: Whole = 2_000_000
-    """steps that it takes from start-e to end-e"""
     eval_e: Fraction = 0.01
-    """the chance of a random action in evaluations, where the layers have no noise"""
+    """epsilon in evaluations, where the layers have no noise"""
     exploration_spread: Positive = 1.0
     """the last Ray actor's end-e, as a multiple of the first's; a geometric ladder between"""
+
+    # Atari and images
+    episodic_life: bool = False
+    """on Atari, learn as if a lost life ended the episode"""
+    clip_rewards: Literal["atari", "always", "never"] = "atari"
+    """where to clip rewards to their sign"""
+    frame_size: tuple[Count, ...] | None = None
+    """height and width to resize images to; by default 84 84 on Atari, and elsewhere their own"""
+    frame_stack: Count | None = None
+    """how many of the last images make an observation; by default 4 on Atari, and elsewhere 1"""
+    normalize_pixels: bool = False
+    """standardise each pixel by its mean and standard deviation in the warm-up"""
+    max_shift: Annotated[int, frugalrl.Range(0, 100, "from 0 to 100")] = 0
+    """augmentation: in updates, shift each image at random by up to this many pixels"""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -180,8 +185,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         exploration_steps=16_000,
     ),
 }
-ILLEGAL_Q = -1e9  # its chance is 0, and unlike minus infinity it leaves the entropy finite
-NUM_COSINES = 64  # that describe a quantile's level to the network
+ILLEGAL_Q = -1e9  # has probability 0, and unlike minus infinity leaves the entropy finite
+NUM_COSINES = 64  # that embed a quantile's level, which is IQN's tau
 
 
 def largest_singular_value(kernel: jax.Array) -> jax.Array:
@@ -208,23 +213,28 @@ def impala(args: Args, x: jax.Array, conv: Any) -> jax.Array:
     return halve(nn.relu(x))  # 6x6 from 84x84
 
 
+def padding(x: jax.Array, kernel: int, stride: int) -> str:
+    """VALID where the kernel's steps end at the edge, as at 84x84. Elsewhere it loses rows."""
+    sides = np.array(x.shape[1:3])
+    loses_rows = any((sides - kernel) % stride)
+    return "SAME" if loses_rows or min(sides) < 2 * kernel else "VALID"
+
+
 def plain_convolutions(args: Args, x: jax.Array, conv: Any) -> jax.Array:
     layers = zip(args.conv_channels, args.conv_kernels, args.conv_strides, strict=True)
     for channels, kernel, stride in layers:
-        sides = np.array(x.shape[1:3])
-        would_lose_rows = any((sides - kernel) % stride) or min(sides) < 2 * kernel
-        x = conv(channels, (kernel, kernel), stride, "SAME" if would_lose_rows else "VALID")(x)
-        x = nn.relu(x)
+        x = nn.relu(conv(channels, (kernel, kernel), stride, padding(x, kernel, stride))(x))
     return x
 
 
-def shift_at_random(key: jax.Array, pictures: jax.Array, most: int) -> jax.Array:
-    """The edges are repeated. `pictures` is [batch, height, width, channels]."""
-    padded = jnp.pad(pictures, ((0, 0), (most, most), (most, most), (0, 0)), "edge")
-    corners = jax.random.randint(key, (len(pictures), 2), 0, 2 * most + 1)
+def shift_at_random(key: jax.Array, images: jax.Array, max_shift: int) -> jax.Array:
+    """DrQ's augmentation, which repeats the edges. `images` is [batch, height, width, channels]."""
+    margins = (max_shift, max_shift)
+    padded = jnp.pad(images, ((0, 0), margins, margins, (0, 0)), "edge")
+    corners = jax.random.randint(key, (len(images), 2), 0, 2 * max_shift + 1)
 
-    def crop(picture: jax.Array, corner: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_slice(picture, (*corner, 0), pictures.shape[1:])
+    def crop(image: jax.Array, corner: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_slice(image, (*corner, 0), images.shape[1:])
 
     return jax.vmap(crop)(padded, corners)
 
@@ -239,12 +249,12 @@ class NoisyDense(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         shape = (x.shape[-1], self.size)
         uniform = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
-        first_std = nn.initializers.constant(self.std / shape[0] ** 0.5)
+        init_std = nn.initializers.constant(self.std / shape[0] ** 0.5)
         kernel = self.param("kernel", uniform, shape)
         bias = self.param("bias", nn.initializers.zeros, (1, self.size))
         if self.std:
-            kernel_std = self.param("kernel_std", first_std, shape)
-            bias_std = self.param("bias_std", first_std, (1, self.size))
+            kernel_std = self.param("kernel_std", init_std, shape)
+            bias_std = self.param("bias_std", init_std, (1, self.size))
             if self.has_rng("noise"):
                 normal = jax.random.normal(self.make_rng("noise"), (1, sum(shape)))
                 noise = jnp.sign(normal) * jnp.sqrt(jnp.abs(normal))
@@ -262,8 +272,9 @@ class QuantileNetwork(nn.Module):
     @nn.compact
     def __call__(self, obs: Any, levels: jax.Array) -> jax.Array:
         """Quantiles of the return, [batch, quantiles, actions], at `levels` from 0 to 1."""
-        args, inputs, features = self.args, self.layout.inputs(obs), []
+        args, inputs = self.args, self.layout.inputs(obs)
         conv = partial(frugalrl.Conv, dtype=jnp.bfloat16 if args.bfloat16 else None)
+        features = []
         for x in inputs.pictures:
             if args.max_shift and self.has_rng("shift"):
                 x = shift_at_random(self.make_rng("shift"), x, args.max_shift)
@@ -309,7 +320,8 @@ class Model(struct.PyTreeNode):
     def q_values(self, obs: Any, **keys: jax.Array) -> jax.Array:
         """From quantiles that are evenly spaced."""
         count = self.network.args.num_quantiles
-        return self.means(obs, self.quantiles(obs, (jnp.arange(count)[None] + 0.5) / count, **keys))
+        levels = (jnp.arange(count)[None] + 0.5) / count
+        return self.means(obs, self.quantiles(obs, levels, **keys))
 
 
 class State(struct.PyTreeNode):
@@ -323,8 +335,8 @@ def to_float(obs: Any) -> Any:
     return obs.astype(np.float32) * np.float32(1 / 255 if obs.dtype == np.uint8 else 1)
 
 
-def standardize(picture: Any, mean: jax.Array, std: jax.Array) -> jax.Array:
-    return jnp.clip((to_float(picture) - mean) / std, -5, 5)
+def standardize(image: Any, mean: jax.Array, std: jax.Array) -> jax.Array:
+    return jnp.clip((to_float(image) - mean) / std, -5, 5)
 
 
 @jax.jit
@@ -372,7 +384,7 @@ def td_targets(args: Args, batch: Batch, q: Any, next_q: Any, next_quantiles: An
 
 
 def quantile_losses(args: Args, levels: jax.Array, errors: jax.Array) -> jax.Array:
-    """`errors` are targets minus predictions, [batch, predictions, targets]."""
+    """Quantile Huber loss. `errors` is targets minus predictions, [batch, predictions, targets]."""
     slopes = jnp.where(errors < 0, 1 - levels[:, :, None], levels[:, :, None])
     losses = slopes * optax.huber_loss(errors, delta=args.huber_kappa) / args.huber_kappa
     return losses.mean(axis=2).sum(axis=1)
@@ -381,7 +393,8 @@ def quantile_losses(args: Args, levels: jax.Array, errors: jax.Array) -> jax.Arr
 def td_loss(params: Any, args: Args, state: State, batch: Batch) -> tuple[jax.Array, Any]:
     """The loss, with the quantiles of the actions taken and their errors."""
     online_key, target_key, chooser_key = jax.random.split(state.key, 3)
-    online, target = (state.model.replace(params=x) for x in (params, state.target_params))
+    online = state.model.replace(params=params)
+    target = state.model.replace(params=state.target_params)
     levels, quantiles = draw_quantiles(args, online, batch.obs, online_key)
     _, next_quantiles = draw_quantiles(args, target, batch.next_obs, target_key)
     next_q = target.means(batch.next_obs, next_quantiles)
@@ -397,7 +410,8 @@ def td_loss(params: Any, args: Args, state: State, batch: Batch) -> tuple[jax.Ar
 @frugalrl.jit_update
 def update(args: Args, state: State, batch: Batch) -> tuple[State, jax.Array, dict[str, jax.Array]]:
     """Returns the new state, each mean |TD error|, and metrics."""
-    params, loss_and_grads = state.model.params, jax.value_and_grad(td_loss, has_aux=True)
+    params = state.model.params
+    loss_and_grads = jax.value_and_grad(td_loss, has_aux=True)
     (loss, (taken, errors)), grads = loss_and_grads(params, args, state, batch)
     updates, opt_state = make_optimizer(args).update(grads, state.opt_state, params)
     model = state.model.replace(params=optax.apply_updates(params, updates))
@@ -453,7 +467,7 @@ def init_actor(args: Args, envs: Envs) -> Actor:
 
 
 def collect(args: Args, envs: Envs, model: Model, actor: Actor, step: int) -> Step:
-    """Chooses each action one round ahead, so the device learns while the environments step."""
+    """Chooses each action one step ahead, so the device learns while the environments step."""
     if actor.actions is None or not envs.allows(actor.actions):  # a resume may start new episodes
         actor.actions = explore(model, envs.obs, actor.key, epsilon_at(args, step), 0)
     new = envs.step(actor.actions)
@@ -490,6 +504,7 @@ def make_replay(args: Args, spec: Spec) -> Replay:
 
 
 def times_due(args: Args, steps: range, frequency: int) -> int:
+    """How many of these steps are past the warm-up and a multiple of `frequency`."""
     return sum(step > args.learning_starts and step % frequency == 0 for step in steps)
 
 

@@ -1,17 +1,15 @@
-"""SAC (Haarnoja et al. 2018): a random policy paid for its entropy, at a temperature that is tuned.
+"""SAC (Haarnoja et al. 2018): a stochastic policy rewarded for its entropy, at a tuned temperature.
 
     python sac.py --env-id HalfCheetah-v4
 
-The recipe, the metrics and the results are in docs/sac.md.
+The recipe and the metrics are in docs/actor-critics.md, the environments in
+docs/environments.md, and the results in docs/results.md.
 """
 
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any
 
-import frugalrl  # before JAX, whose slow import could swallow a Ctrl-C
-
-# isort: split
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -19,6 +17,7 @@ import numpy as np
 import optax
 from flax import struct
 
+import frugalrl
 from frugalrl import Count, Envs, Fraction, Inputs, Layout, NonNegative, Positive, Spec, Step, Whole
 from replay import Batch, Replay
 
@@ -33,56 +32,60 @@ class Args(frugalrl.OffPolicyArgs):
     """steps to train for"""
     num_envs: Count = 1
     """environments that step together"""
-
-    hidden_sizes: tuple[frugalrl.Size, ...] = (256, 256)
-    """hidden layers of the actor and of each critic"""
-    layer_norm: bool = True
-    """normalise the critics' hidden layers"""
-
+    buffer_size: frugalrl.Size = 1_000_000
+    """transitions in the replay"""
     gamma: Fraction = 0.99
     """the discount"""
-    n_step: Annotated[int, frugalrl.Range(1, 10**5, "from 1 to 1e5")] = 1
-    """rewards summed before bootstrapping; the steps between earn no entropy"""
-    policy_lr: Positive = 1e-3
-    """Adam's learning rate for the actor"""
-    q_lr: Positive = 1e-3
-    """Adam's learning rate for the critics and the temperature"""
-    learning_rate: Positive | None = None
-    """one learning rate in place of both"""
+    tau: Fraction = 0.005
+    """how far the target critics move to the online ones"""
     batch_size: frugalrl.Size = 256
     """transitions in an update"""
     learning_starts: Whole = 10_000
     """steps before the first update; their actions are random, unless --init-from is given"""
-    updates_per_step: Annotated[float, frugalrl.Range(1e-9, 1e4, "from 1e-9 to 1e4")] = 1.0
-    """updates that each later step earns"""
-    updates_per_call: frugalrl.Size = 16
-    """updates that wait for each other, to run in one jitted call"""
+    policy_lr: Positive = 1e-3
+    """Adam's learning rate for the actor"""
+    q_lr: Positive = 1e-3
+    """Adam's learning rate for the critics and the temperature"""
     policy_frequency: frugalrl.Size = 2
     """updates of the critics for each one of the actor and the temperature"""
     target_network_frequency: frugalrl.Size = 1
-    """updates of the critics for each move of their targets"""
-    tau: Fraction = 0.005
-    """how far the target critics move to the online ones"""
+    """updates of the critics for each one of their targets"""
+    alpha: Positive = 0.2
+    """the entropy temperature, or with autotune its initial value"""
+    autotune: bool = True
+    """tune the temperature until the policy has the target entropy"""
 
-    buffer_size: frugalrl.Size = 1_000_000
-    """transitions in the replay"""
+    # Network
+    hidden_sizes: tuple[frugalrl.Size, ...] = (256, 256)
+    """hidden layers of the actor and of each critic"""
+    layer_norm: bool = True
+    """layer normalisation in the critics' hidden layers"""
+
+    # Optimisation
+    learning_rate: Positive | None = None
+    """one learning rate in place of policy-lr and q-lr"""
+    updates_per_step: Annotated[float, frugalrl.Range(1e-9, 1e4, "from 1e-9 to 1e4")] = 1.0
+    """the update-to-data (replay) ratio: updates per step after learning-starts"""
+    updates_per_call: frugalrl.Size = 16
+    """updates that wait for each other, to run in one jitted call"""
+
+    # Replay
+    n_step: Annotated[int, frugalrl.Range(1, 10**5, "from 1 to 1e5")] = 1
+    """rewards summed before bootstrapping; the steps between get no entropy bonus"""
     prioritized_replay: bool = False
-    """sample in proportion to |TD error| ** alpha"""
+    """prioritized replay (PER): sample in proportion to |TD error| ** alpha"""
     priority_alpha: Fraction = 0.6
-    """how much the priorities count"""
+    """that alpha; 0 samples uniformly"""
     priority_beta: Fraction = 0.4
     """exponent of the importance weights at the start; it rises to 1 over the run"""
     her: bool = False
-    """hindsight replay: four samples in five get a goal that their episode reached later"""
+    """hindsight experience replay (HER): 4 samples in 5 get a goal that was reached later"""
 
-    alpha: Positive = 0.2
-    """the temperature, or with autotune its first value"""
-    autotune: bool = True
-    """tune the temperature until the policy has the target entropy"""
+    # Exploration
     target_entropy: Annotated[float, frugalrl.Range(-100, 0.69, "from -100 to 0.69")] = -1.0
-    """for each dimension of the action; a uniform one has 0.693"""
+    """autotune's target for each dimension of the action; a uniform one has 0.693"""
     exploration_noise: NonNegative = 1.0
-    """multiply the policy's deviation by this while collecting"""
+    """multiply the policy's standard deviation by this while collecting"""
     exploration_spread: Positive = 1.0
     """the last Ray actor's noise, as a multiple of the first's; a geometric ladder between"""
 
@@ -108,7 +111,7 @@ MIN_LOG_STD, MAX_LOG_STD = -5, 2
 
 
 def encode(inputs: Inputs) -> jax.Array:
-    """Each picture or grid passes through convolutions, and the vectors join them."""
+    """Each image or grid passes through convolutions, and the vectors join them."""
     features = [inputs.vector]
     for x in inputs.pictures + inputs.grids:
         x = nn.relu(frugalrl.Conv(16, (8, 8), strides=4)(x))
@@ -125,12 +128,12 @@ class ActorNetwork(nn.Module):
 
     @nn.compact
     def __call__(self, obs: Any) -> tuple[jax.Array, jax.Array]:
-        """The mean and the log of the deviation, before the squashing."""
+        """The Gaussian's mean and log std, before the squashing."""
         x = encode(self.layout.inputs(obs))
         for size in self.sizes:
             x = nn.relu(nn.Dense(size)(x))
-        mean, spread = jnp.split(nn.Dense(2 * self.action_size)(x), 2, axis=1)
-        return mean, MIN_LOG_STD + (MAX_LOG_STD - MIN_LOG_STD) * (nn.tanh(spread) + 1) / 2
+        mean, raw_std = jnp.split(nn.Dense(2 * self.action_size)(x), 2, axis=1)
+        return mean, MIN_LOG_STD + (MAX_LOG_STD - MIN_LOG_STD) * (nn.tanh(raw_std) + 1) / 2
 
 
 class QNetwork(nn.Module):
@@ -186,8 +189,8 @@ def q_values(state: State, params: Any, obs: Any, actions: Any) -> jax.Array:
     return jnp.asarray(state.q_network.apply(params, obs, actions))
 
 
-def make_optimizer(args: Args, rate: float) -> optax.GradientTransformation:
-    return optax.adam(args.learning_rate or rate)
+def make_optimizer(args: Args, learning_rate: float) -> optax.GradientTransformation:
+    return optax.adam(args.learning_rate or learning_rate)  # --learning-rate overrides both
 
 
 def init_state(args: Args, spec: Spec) -> State:
@@ -245,6 +248,7 @@ def alpha_loss(log_alpha: jax.Array, entropy: jax.Array, target: float) -> jax.A
 
 
 def update_actor(args: Args, batch: Batch, noise: jax.Array, state: State) -> State:
+    """The actor, and then the temperature."""
     loss_and_grads = jax.value_and_grad(actor_loss, has_aux=True)
     (loss, entropy), grads = loss_and_grads(state.model.params, args, state, batch, noise)
     updates, opt_state = make_optimizer(args, args.policy_lr).update(grads, state.opt_state)
@@ -278,7 +282,7 @@ def update(args: Args, state: State, batch: Batch) -> tuple[State, jax.Array, di
 
     with_new_actor = partial(update_actor, args, batch, actor_noise)
     state = frugalrl.every(args.policy_frequency, state.updates, with_new_actor, state)
-    errors = jnp.abs(q - targets[None])
+    errors = jnp.abs(q - targets[None])  # [2, batch]
     metrics = {
         "losses/qf1_loss": jnp.mean(batch.weights * errors[0] ** 2),
         "losses/qf2_loss": jnp.mean(batch.weights * errors[1] ** 2),
@@ -355,6 +359,7 @@ def make_replay(args: Args, spec: Spec) -> Replay:
 
 
 def updates_due(args: Args, steps: range) -> float:
+    """The update-to-data ratio times the steps after the warm-up. The replay adds up fractions."""
     return args.updates_per_step * sum(step > args.learning_starts for step in steps)
 
 

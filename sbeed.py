@@ -6,24 +6,24 @@ leaving a lagged policy, learns from the newest steps only, and gives SBEED's du
     python sbeed.py --env-id Pendulum-v1
     python sbeed.py --env-id Hopper-v4 --preset mujoco
 
-What it takes to make it learn, the departures from the paper and the results are in docs/sbeed.md.
+What it takes to make it learn and the departures from the paper are in docs/sbeed.md, the
+environments in docs/environments.md, and the results in docs/results.md.
 """
 
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, NamedTuple
 
-import frugalrl  # before JAX, whose slow import could swallow a Ctrl-C
-
-# isort: split
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import struct
+from jax.lax import stop_gradient
 from jax.scipy.special import ndtr, ndtri
 
+import frugalrl
 from frugalrl import Count, Envs, Fraction, Inputs, Layout, NonNegative, Positive, Spec, Step, Whole
 from replay import Replay, Sequences
 
@@ -41,45 +41,48 @@ class Args(frugalrl.OffPolicyArgs):
     """steps to train for"""
     num_envs: Count = 32
     """environments that step together"""
+    buffer_size: frugalrl.Size = 1_000_000
+    """transitions in the replay; once the early, varied ones leave it, the policy can collapse"""
+    gamma: Fraction = 0.98
+    """the discount"""
+    batch_size: frugalrl.Size = 64
+    """sequences in an update"""
+    learning_starts: Whole = 2_000
+    """steps before the first update"""
+    policy_lr: Positive = 1e-3
+    """Adam's learning rate for the policy"""
+    value_lr: Positive = 5e-3
+    """Adam's learning rate for the value and the dual"""
+    anneal_lr: bool = True
+    """anneal the learning rates linearly to 0 over the run"""
 
+    # Network
     hidden_sizes: tuple[frugalrl.Size, ...] = (64, 64)
     """hidden layers of the policy, the value and the dual"""
     value_scale: Positive = 50.0
     """multiply the value network's output by this; 1 / (1 - gamma) suits rewards of about 1"""
     min_std: Annotated[float, frugalrl.Range(1e-3, 1, "from 0.001 to 1")] = 0.1
-    """the policy's least deviation, where actions range from -1 to 1"""
+    """the policy's least standard deviation, where actions range from -1 to 1"""
 
-    gamma: Fraction = 0.98
-    """the discount"""
-    entropy_lambda: Positive = 0.1
-    """lambda: the reward for a unit of entropy, which smooths the Bellman equation"""
-    kl_weight: NonNegative = 0.0
-    """the price of a unit of log-ratio to the lagged policy, which keeps steps short; 0 for none"""
-    lag_rate: Fraction = 0.05
-    """how far the lagged policy moves towards the policy at each update"""
-    eta: Fraction = 0.5
-    """how much of the variance the dual takes out of the loss; 1 leaves no bias"""
+    # Loss
     n_step: Annotated[int, frugalrl.Range(1, 1000, "from 1 to 1000")] = 10
     """k: steps in a sequence"""
-    policy_lr: Positive = 1e-3
-    """Adam's learning rate for the policy"""
-    value_lr: Positive = 5e-3
-    """Adam's learning rate for the value and the dual"""
+    entropy_lambda: Positive = 0.1
+    """lambda: the reward for a unit of entropy, which smooths the Bellman equation"""
+    eta: Fraction = 0.5
+    """how much of the variance the dual takes out of the loss; 1 leaves no bias"""
+    kl_weight: NonNegative = 0.0
+    """weight of the KL penalty to the lagged policy, which keeps steps short; 0 for none"""
+    lag_rate: Fraction = 0.05
+    """how far the lagged policy moves towards the policy at each update"""
+
+    # Optimisation
     learning_rate: Positive | None = None
-    """one learning rate in place of both"""
-    anneal_lr: bool = True
-    """lower the learning rates in a straight line to 0 over the run"""
-    batch_size: frugalrl.Size = 64
-    """sequences in an update"""
-    learning_starts: Whole = 2_000
-    """steps before the first update"""
+    """one learning rate in place of policy-lr and value-lr"""
     updates_per_step: Annotated[float, frugalrl.Range(1e-9, 1e4, "from 1e-9 to 1e4")] = 0.0625
-    """updates that each later step earns"""
+    """the update-to-data (replay) ratio: updates per step after learning-starts"""
     updates_per_call: frugalrl.Size = 8
     """updates that wait for each other, to run in one jitted call"""
-
-    buffer_size: frugalrl.Size = 1_000_000
-    """transitions in the replay; once the early, varied ones leave it, the policy can collapse"""
 
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -98,11 +101,11 @@ PRESETS: dict[str, dict[str, Any]] = {
     ),
 }
 MAX_STD = 3.0  # where actions range from -1 to 1
-ILLEGAL_LOGIT = -1e9
+ILLEGAL_LOGIT = -1e9  # has probability 0, and unlike minus infinity stays finite in sums
 
 
 def encode(inputs: Inputs) -> jax.Array:
-    """Each picture or grid passes through convolutions, and the vectors join them."""
+    """Each image or grid passes through convolutions, and the vectors join them."""
     features = [inputs.vector]
     for x in inputs.pictures + inputs.grids:
         x = nn.relu(frugalrl.Conv(16, (8, 8), strides=4)(x))
@@ -131,8 +134,8 @@ class Categorical(NamedTuple):
         return jnp.sum(nn.log_softmax(self.logits) * self.encode(actions), axis=-1)
 
     def sample(self, uniform: Any) -> jax.Array:
-        below = nn.softmax(self.logits).cumsum(axis=-1)
-        return jnp.sum(below[..., :-1] <= uniform * below[..., -1:], axis=-1)
+        cdf = nn.softmax(self.logits).cumsum(axis=-1)
+        return jnp.sum(cdf[..., :-1] <= uniform * cdf[..., -1:], axis=-1)
 
     def mode(self) -> jax.Array:
         return self.logits.argmax(axis=-1)
@@ -141,18 +144,18 @@ class Categorical(NamedTuple):
         return nn.one_hot(actions, self.logits.shape[-1])
 
 
-class CutGaussian(NamedTuple):
-    """Cut off at -1 and 1. Unlike with tanh, an old action at a bound has a moderate density."""
+class TruncatedGaussian(NamedTuple):
+    """Truncated at -1 and 1. Unlike with tanh, an old action at a bound has a moderate density."""
 
     peak: jax.Array  # [..., action_size]
     std: jax.Array
 
     def log_prob(self, actions: Any) -> jax.Array:
         log_probs = jax.scipy.stats.norm.logpdf(actions, self.peak, self.std)
-        return jnp.sum(log_probs - jnp.log(self.below(1) - self.below(-1)), axis=-1)
+        return jnp.sum(log_probs - jnp.log(self.cdf(1) - self.cdf(-1)), axis=-1)
 
     def sample(self, uniform: Any) -> jax.Array:
-        shares = self.below(-1) + uniform * (self.below(1) - self.below(-1))
+        shares = self.cdf(-1) + uniform * (self.cdf(1) - self.cdf(-1))
         return jnp.clip(self.peak + self.std * ndtri(shares.clip(1e-6, 1 - 1e-6)), -1, 1)
 
     def mode(self) -> jax.Array:
@@ -161,11 +164,11 @@ class CutGaussian(NamedTuple):
     def encode(self, actions: Any) -> jax.Array:
         return actions
 
-    def below(self, action: float) -> jax.Array:
+    def cdf(self, action: float) -> jax.Array:
         return ndtr((action - self.peak) / self.std)
 
 
-class Moments(struct.PyTreeNode):
+class RunningMeanStd(struct.PyTreeNode):
     """A running mean and variance."""
 
     mean: jax.Array
@@ -173,11 +176,12 @@ class Moments(struct.PyTreeNode):
     count: jax.Array
 
     @jax.jit
-    def including(self, rows: Any) -> "Moments":
-        count, shift = self.count + len(rows), rows.mean(axis=0) - self.mean
-        new = len(rows) / count
-        var = (1 - new) * self.var + new * rows.var(axis=0) + new * (1 - new) * shift**2
-        return Moments(self.mean + new * shift, var, count)
+    def including(self, rows: Any) -> "RunningMeanStd":
+        count = self.count + len(rows)
+        shift = rows.mean(axis=0) - self.mean
+        share = len(rows) / count
+        var = (1 - share) * self.var + share * rows.var(axis=0) + share * (1 - share) * shift**2
+        return RunningMeanStd(self.mean + share * shift, var, count)
 
 
 class Model(struct.PyTreeNode):
@@ -187,22 +191,22 @@ class Model(struct.PyTreeNode):
     layout: Layout = struct.field(pytree_node=False)  # of an observation
     min_std: float = struct.field(pytree_node=False)
     params: Any
-    obs_moments: Moments  # of its vectors
+    obs_moments: RunningMeanStd  # the running mean and variance of its vectors
     bounds: jax.Array | None  # [2, action_size], or None for discrete actions
 
     def normalized(self, obs: Any) -> Inputs:
-        inputs, moments = self.layout.inputs(obs), self.obs_moments
-        mean, var = (jnp.broadcast_to(x, inputs.vector.shape) for x in (moments.mean, moments.var))
+        inputs, stats = self.layout.inputs(obs), self.obs_moments
+        mean, var = (jnp.broadcast_to(x, inputs.vector.shape) for x in (stats.mean, stats.var))
         vector = jnp.clip((inputs.vector - mean) / jnp.sqrt(var + 1e-6), -10, 10)
         return inputs._replace(vector=vector)
 
-    def distribution(self, obs: Any) -> Categorical | CutGaussian:
+    def distribution(self, obs: Any) -> Categorical | TruncatedGaussian:
         outputs = jnp.asarray(self.network.apply(self.params, self.normalized(obs)))
         if self.bounds is None:
             return Categorical(jnp.where(self.layout.mask(obs), outputs, ILLEGAL_LOGIT))
-        peak, spread = jnp.split(outputs, 2, axis=-1)
-        std = self.min_std * (MAX_STD / self.min_std) ** nn.sigmoid(spread + 1)  # wide at first
-        return CutGaussian(nn.tanh(peak), std)
+        peak, raw_std = jnp.split(outputs, 2, axis=-1)
+        std = self.min_std * (MAX_STD / self.min_std) ** nn.sigmoid(raw_std + 1)  # wide at first
+        return TruncatedGaussian(nn.tanh(peak), std)
 
 
 class State(struct.PyTreeNode):
@@ -218,6 +222,7 @@ def obs_at(batch: Sequences, steps: Any) -> Any:
 
 
 def scalars(args: Args, params: Any, inputs: Inputs) -> jax.Array:
+    """The output of the value's network or of the dual's, which have the same layers."""
     return jnp.asarray(MLP(args.hidden_sizes, 1).apply(params, inputs))[..., 0]
 
 
@@ -247,9 +252,9 @@ def init_state(args: Args, spec: Spec) -> State:
     value_params = MLP(args.hidden_sizes, 1).init(value_key, inputs)
     dual_inputs = with_actions(inputs, jnp.zeros((1, args.n_step * spec.num_actions)))
     dual_params = MLP(args.hidden_sizes, 1).init(dual_key, dual_inputs)
-    moments = Moments(mean=jnp.zeros(size), var=jnp.ones(size), count=jnp.zeros(()))
+    stats = RunningMeanStd(mean=jnp.zeros(size), var=jnp.ones(size), count=jnp.zeros(()))
     return State(
-        model=Model(network, spec.layout, args.min_std, params, moments, bounds),
+        model=Model(network, spec.layout, args.min_std, params, stats, bounds),
         value_params=value_params,
         dual_params=dual_params,
         opt_state=make_optimizer(args, 0).init((params, value_params, dual_params)),
@@ -271,17 +276,16 @@ def sbeed_loss(
         rewards -= args.kl_weight * (log_probs - lagged.log_prob(batch.actions))
     discounts = batch.mask * args.gamma ** jnp.arange(args.n_step)[None]
     first, last = values(args, model, value_params, obs_at(batch, np.array([0, -1]))).T
-    deltas = jnp.sum(discounts * rewards, axis=1)
+    deltas = jnp.sum(discounts * rewards, axis=1)  # the paper's delta, a k-step target for `first`
     deltas += jnp.where(batch.terminated, 0, args.gamma ** batch.mask.sum(axis=1) * last)
 
     # The dual learns only what rho adds to the value, so it need not chase the value's changes.
-    held = jax.lax.stop_gradient
     taken = (policy.encode(batch.actions) * batch.mask[..., None]).reshape(len(deltas), -1)
     inputs = with_actions(model.normalized(obs_at(batch, 0)), taken)
-    rho = held(first) + scalars(args, dual_params, inputs)
+    rho = stop_gradient(first) + scalars(args, dual_params, inputs)
     bellman_error = jnp.mean((deltas - first) ** 2)
-    objective = bellman_error - args.eta * jnp.mean((deltas - held(rho)) ** 2)
-    dual_loss = jnp.mean((held(deltas) - rho) ** 2)
+    objective = bellman_error - args.eta * jnp.mean((deltas - stop_gradient(rho)) ** 2)
+    dual_loss = jnp.mean((stop_gradient(deltas) - rho) ** 2)
     return objective + dual_loss, {
         "losses/objective": objective,
         "losses/bellman_error": bellman_error,
@@ -372,6 +376,7 @@ def make_replay(args: Args, spec: Spec) -> Replay:
 
 
 def updates_due(args: Args, steps: range) -> float:
+    """The update-to-data ratio times the steps after the warm-up. The replay adds up fractions."""
     return args.updates_per_step * sum(step > args.learning_starts for step in steps)
 
 
@@ -395,8 +400,8 @@ def train(args: Args) -> None:
             replay.add_steps(actors.collect(state.model))
             for batch in replay.batches(updates_due(args, run.new_steps)):
                 vectors = run.spec.layout.inputs(obs_at(batch, 0)).vector
-                moments = state.model.obs_moments.including(vectors)
-                state = state.replace(model=state.model.replace(obs_moments=moments))
+                stats = state.model.obs_moments.including(vectors)
+                state = state.replace(model=state.model.replace(obs_moments=stats))
                 state, metrics = update(args, state, batch, progress)
                 run.log(metrics)
 

@@ -2,16 +2,14 @@
 
     python td3.py --env-id HalfCheetah-v4
 
-The recipe, the metrics and the results are in docs/td3.md.
+The recipe and the metrics are in docs/actor-critics.md, the environments in
+docs/environments.md, and the results in docs/results.md.
 """
 
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any
 
-import frugalrl  # before JAX, whose slow import could swallow a Ctrl-C
-
-# isort: split
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -19,6 +17,7 @@ import numpy as np
 import optax
 from flax import struct
 
+import frugalrl
 from frugalrl import Count, Envs, Fraction, Inputs, Layout, NonNegative, Positive, Spec, Step, Whole
 from replay import Batch, Replay
 
@@ -31,50 +30,54 @@ class Args(frugalrl.OffPolicyArgs):
     """the environment: an envpool or Gymnasium id, or module:Class for your own"""
     total_timesteps: Count = 1_000_000
     """steps to train for"""
+    learning_rate: Positive = 1e-3
+    """Adam's learning rate"""
     num_envs: Count = 1
     """environments that step together"""
+    buffer_size: frugalrl.Size = 1_000_000
+    """transitions in the replay"""
+    gamma: Fraction = 0.99
+    """the discount"""
+    tau: Fraction = 0.01
+    """how far the target networks move to the online ones"""
+    batch_size: frugalrl.Size = 256
+    """transitions in an update"""
+    policy_noise: NonNegative = 0.2
+    """target policy smoothing: standard deviation of the noise on the target's actions"""
+    exploration_noise: NonNegative = 0.1
+    """standard deviation of the noise on the actions, which range from -1 to 1"""
+    learning_starts: Whole = 10_000
+    """steps before the first update; their actions are random, unless --init-from is given"""
+    policy_frequency: frugalrl.Size = 2
+    """updates of the critics for each one of the actor and the targets"""
+    noise_clip: NonNegative = 0.5
+    """clip the noise on the target's actions to this"""
 
+    # Network
     hidden_sizes: tuple[frugalrl.Size, ...] = (256, 256)
     """hidden layers of the actor and of each critic"""
     layer_norm: bool = True
-    """normalise the critics' hidden layers"""
+    """layer normalisation in the critics' hidden layers"""
 
-    gamma: Fraction = 0.99
-    """the discount"""
-    n_step: Annotated[int, frugalrl.Range(1, 10**5, "from 1 to 1e5")] = 1
-    """rewards summed before bootstrapping"""
-    learning_rate: Positive = 1e-3
-    """Adam's learning rate"""
-    batch_size: frugalrl.Size = 256
-    """transitions in an update"""
-    learning_starts: Whole = 10_000
-    """steps before the first update; their actions are random, unless --init-from is given"""
+    # Optimisation
     updates_per_step: Annotated[float, frugalrl.Range(1e-9, 1e4, "from 1e-9 to 1e4")] = 1.0
-    """updates that each later step earns"""
+    """the update-to-data (replay) ratio: updates per step after learning-starts"""
     updates_per_call: frugalrl.Size = 16
     """updates that wait for each other, to run in one jitted call"""
-    policy_frequency: frugalrl.Size = 2
-    """updates of the critics for each one of the actor and the targets"""
-    tau: Fraction = 0.01
-    """how far the target networks move to the online ones"""
 
-    buffer_size: frugalrl.Size = 1_000_000
-    """transitions in the replay"""
+    # Replay
+    n_step: Annotated[int, frugalrl.Range(1, 10**5, "from 1 to 1e5")] = 1
+    """rewards summed before bootstrapping"""
     prioritized_replay: bool = False
-    """sample in proportion to |TD error| ** alpha"""
+    """prioritized replay (PER): sample in proportion to |TD error| ** alpha"""
     priority_alpha: Fraction = 0.6
-    """how much the priorities count"""
+    """that alpha; 0 samples uniformly"""
     priority_beta: Fraction = 0.4
     """exponent of the importance weights at the start; it rises to 1 over the run"""
     her: bool = False
-    """hindsight replay: four samples in five get a goal that their episode reached later"""
+    """hindsight experience replay (HER): 4 samples in 5 get a goal that was reached later"""
 
-    exploration_noise: NonNegative = 0.1
-    """deviation of the noise on the actions, which range from -1 to 1"""
-    policy_noise: NonNegative = 0.2
-    """deviation of the noise on the target's actions"""
-    noise_clip: NonNegative = 0.5
-    """the most that this noise may be"""
+    # Exploration
     exploration_spread: Positive = 1.0
     """the last Ray actor's noise, as a multiple of the first's; a geometric ladder between"""
 
@@ -86,7 +89,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 
 def encode(inputs: Inputs) -> jax.Array:
-    """Each picture or grid passes through convolutions, and the vectors join them."""
+    """Each image or grid passes through convolutions, and the vectors join them."""
     features = [inputs.vector]
     for x in inputs.pictures + inputs.grids:
         x = nn.relu(frugalrl.Conv(16, (8, 8), strides=4)(x))
@@ -118,6 +121,7 @@ class QNetwork(nn.Module):
 
     @nn.compact
     def __call__(self, obs: Any, actions: jax.Array, count: int = 2) -> jax.Array:
+        """Q-values of the first `count` critics. The actor's loss needs only one."""
         values = []
         for _ in range(count):
             x = jnp.concatenate([encode(self.layout.inputs(obs)), actions], axis=1)
@@ -300,6 +304,7 @@ def make_replay(args: Args, spec: Spec) -> Replay:
 
 
 def updates_due(args: Args, steps: range) -> float:
+    """The update-to-data ratio times the steps after the warm-up. The replay adds up fractions."""
     return args.updates_per_step * sum(step > args.learning_starts for step in steps)
 
 

@@ -1,8 +1,11 @@
-"""TD7 (Fujimoto et al. 2023): TD3 with learned embeddings, priorities and a kept policy.
+"""TD7 (Fujimoto et al. 2023): TD3 with learned embeddings, prioritized replay and a kept policy.
+
+The paper calls these SALE, LAP and policy checkpoints.
 
     python td7.py --env-id HalfCheetah-v4
 
-The recipe, the metrics and the results are in docs/td7.md.
+The recipe and the metrics are in docs/actor-critics.md, the environments in
+docs/environments.md, and the results in docs/results.md.
 """
 
 import math
@@ -10,9 +13,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any
 
-import frugalrl  # before JAX, whose slow import could swallow a Ctrl-C
-
-# isort: split
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ import numpy as np
 import optax
 from flax import struct
 
+import frugalrl
 from frugalrl import Count, Envs, Fraction, Inputs, Layout, NonNegative, Positive, Spec, Step, Whole
 from replay import Batch, Replay
 
@@ -32,51 +33,56 @@ class Args(frugalrl.OffPolicyArgs):
     """the environment: an envpool or Gymnasium id, or module:Class for your own"""
     total_timesteps: Count = 1_000_000
     """steps to train for"""
+    learning_rate: Positive = 3e-4
+    """Adam's learning rate for the encoder, the critics and the actor"""
     num_envs: Count = 1
     """environments that step together"""
+    buffer_size: frugalrl.Size = 1_000_000
+    """transitions in the replay"""
+    gamma: Fraction = 0.99
+    """the discount"""
+    target_network_frequency: Count = 250
+    """updates between copies to the targets and to the fixed encoder"""
+    batch_size: frugalrl.Size = 256
+    """transitions in an update"""
+    policy_noise: NonNegative = 0.2
+    """target policy smoothing: standard deviation of the noise on the target's actions"""
+    exploration_noise: NonNegative = 0.1
+    """standard deviation of the noise on the actions, which range from -1 to 1"""
+    learning_starts: Whole = 25_000
+    """steps before the first update; their actions are random, unless --init-from is given"""
+    policy_frequency: frugalrl.Size = 2
+    """updates of the critics for each one of the actor"""
+    noise_clip: NonNegative = 0.5
+    """clip the noise on the target's actions to this"""
 
+    # Network
     width: frugalrl.Size = 256
     """units of each embedding and hidden layer"""
 
-    gamma: Fraction = 0.99
-    """the discount"""
-    learning_rate: Positive = 3e-4
-    """Adam's learning rate for the encoder, the critics and the actor"""
-    batch_size: frugalrl.Size = 256
-    """transitions in an update"""
-    learning_starts: Whole = 25_000
-    """steps before the first update; their actions are random, unless --init-from is given"""
+    # Optimisation
     updates_per_step: Annotated[float, frugalrl.Range(1e-9, 1e4, "from 1e-9 to 1e4")] = 1.0
-    """updates that each later step earns"""
+    """the update-to-data (replay) ratio: updates per step after learning-starts"""
     updates_per_call: frugalrl.Size = 10
     """updates that wait for each other, to run in one jitted call"""
-    policy_frequency: frugalrl.Size = 2
-    """updates of the critics for each one of the actor"""
-    target_network_frequency: Count = 250
-    """updates between copies to the targets and to the fixed encoder"""
 
+    # Replay
+    priority_alpha: Fraction = 0.4
+    """prioritized replay (PER): sample in proportion to max(|TD error|, 1) ** alpha"""
+    her: bool = False
+    """hindsight experience replay (HER): 4 samples in 5 get a goal that was reached later"""
+
+    # Exploration
+    exploration_spread: Positive = 1.0
+    """the last Ray actor's noise, as a multiple of the first's; a geometric ladder between"""
+
+    # The kept policy (the paper's policy checkpoints)
     keep_policy: bool = True
     """learn only between trials of whole episodes, and evaluate the policy that did best in one"""
     long_trials_start: Whole = 750_000
     """updates until which a trial is one episode"""
     trial_episodes: Count = 20
     """the most episodes of a later trial"""
-
-    buffer_size: frugalrl.Size = 1_000_000
-    """transitions in the replay"""
-    priority_alpha: Fraction = 0.4
-    """sample in proportion to max(|TD error|, 1) ** alpha"""
-    her: bool = False
-    """hindsight replay: four samples in five get a goal that their episode reached later"""
-
-    exploration_noise: NonNegative = 0.1
-    """deviation of the noise on the actions, which range from -1 to 1"""
-    policy_noise: NonNegative = 0.2
-    """deviation of the noise on the target's actions"""
-    noise_clip: NonNegative = 0.5
-    """the most that this noise may be"""
-    exploration_spread: Positive = 1.0
-    """the last Ray actor's noise, as a multiple of the first's; a geometric ladder between"""
 
 
 PRESETS: dict[str, dict[str, Any]] = {}
@@ -87,7 +93,7 @@ Dense = partial(nn.Dense, kernel_init=nn.initializers.variance_scaling(1 / 3, "f
 
 
 def encode(inputs: Inputs) -> jax.Array:
-    """Each picture or grid passes through convolutions, and the vectors join them."""
+    """Each image or grid passes through convolutions, and the vectors join them."""
     features = [inputs.vector]
     for x in inputs.pictures + inputs.grids:
         x = nn.relu(frugalrl.Conv(16, (8, 8), strides=4)(x))
@@ -179,6 +185,7 @@ class Model(struct.PyTreeNode):
         return jnp.asarray(critics.apply(q_params, obs, actions, zs, self.zsa(zs, actions)))
 
     def using(self, params: dict[str, Any], **changes: Any) -> "Model":
+        """The same networks with these parameters, of which `changes` replace some."""
         return self.replace(params=params | changes)
 
 
@@ -193,7 +200,7 @@ class State(struct.PyTreeNode):
     encoder_opt_state: optax.OptState
     q_opt_state: optax.OptState
     seen_range: jax.Array  # the lowest target so far, and the highest
-    value_range: jax.Array  # the same at the last copy
+    value_range: jax.Array  # the same at the last copy; next values are clipped to it
     key: jax.Array
     updates: jax.Array
     actor_loss: jax.Array  # the latest, as not every update has one
@@ -312,45 +319,6 @@ def update_targets(state: State) -> State:
     )
 
 
-@dataclass
-class Trials:
-    """A policy plays episodes unchanged. It is kept if the worst of them is the best worst yet."""
-
-    episodes: int = 0  # of this trial, as are the next two
-    worst: float = math.inf
-    updates_earned: float = 0.0
-    updates_due: float = 0.0  # from trials that are over
-    record: float = -math.inf  # the kept policy's worst return
-    are_long: bool = False
-    steps_waited: int = 0  # since any episode ended
-
-    def add(self, args: Args, episode_return: float, updates: int) -> bool:
-        """Returns whether to keep the policy."""
-        if not self.are_long and updates >= args.long_trials_start:
-            self.are_long, self.record = True, RECORD_DISCOUNT * self.record
-        self.episodes += 1
-        self.worst = min(self.worst, episode_return)
-        has_failed = self.worst < self.record
-        has_won = not has_failed and self.episodes >= (args.trial_episodes if self.are_long else 1)
-        if has_won:
-            self.record = self.worst
-        if has_won or has_failed:
-            self.end()
-        return has_won
-
-    def patience(self, args: Args) -> float:
-        """The steps, summed over the environments, that a trial waits for an episode's end."""
-        steps = LONGEST_EPISODE * args.num_envs * max(args.num_actors, 1)
-        if self.record > -math.inf:
-            return steps
-        # The first trial plays the untrained policy, so a second one must fit into the run.
-        return min(steps, (args.total_timesteps - args.learning_starts) / 2)
-
-    def end(self) -> None:
-        self.updates_due += self.updates_earned
-        self.episodes, self.worst, self.updates_earned = 0, math.inf, 0.0
-
-
 def to_bounds(actions: Any, bounds: Any) -> Any:
     low, high = bounds[:1], bounds[1:]
     return low + (actions + 1) / 2 * (high - low)
@@ -387,6 +355,62 @@ def collect(args: Args, envs: Envs, model: Model, actor: Actor, step: int) -> St
     return new._replace(actions=actions)
 
 
+@dataclass
+class Trials:
+    """A policy acts unchanged for some episodes, and is kept if their worst return is a record."""
+
+    episodes: int = 0  # of this trial, as are the next two
+    worst: float = math.inf
+    updates_earned: float = 0.0  # its steps times the update-to-data ratio
+    updates_due: float = 0.0  # the same of trials that are over, less the updates made
+    record: float = -math.inf  # the kept policy's worst return
+    are_long: bool = False
+    steps_waited: int = 0  # since any episode ended
+
+    def add(self, args: Args, episode_return: float, updates: int) -> bool:
+        """Returns whether to keep the policy."""
+        if not self.are_long and updates >= args.long_trials_start:
+            self.are_long = True
+            self.record = RECORD_DISCOUNT * self.record
+        self.episodes += 1
+        self.worst = min(self.worst, episode_return)
+        has_failed = self.worst < self.record
+        has_won = not has_failed and self.episodes >= (args.trial_episodes if self.are_long else 1)
+        if has_won:
+            self.record = self.worst
+        if has_won or has_failed:
+            self.end()
+        return has_won
+
+    def patience(self, args: Args) -> float:
+        """The steps, summed over the environments, that a trial waits for an episode's end."""
+        steps = LONGEST_EPISODE * args.num_envs * max(args.num_actors, 1)
+        if self.record > -math.inf:
+            return steps
+        # The first trial is of the untrained policy, so a second one must fit into the run.
+        return min(steps, (args.total_timesteps - args.learning_starts) / 2)
+
+    def end(self) -> None:
+        self.updates_due += self.updates_earned
+        self.episodes, self.worst, self.updates_earned = 0, math.inf, 0.0
+
+
+def should_keep(args: Args, trials: Trials, run: frugalrl.TrainingRun) -> bool:
+    """Count this iteration's steps and episodes. Returns whether to keep the policy that acted."""
+    steps = sum(step > args.learning_starts for step in run.new_steps)
+    trials.updates_earned += args.updates_per_step * steps
+    trials.steps_waited += steps
+    is_overdue = steps > 0 and trials.steps_waited > trials.patience(args)
+    if run.new_returns:
+        trials.steps_waited = 0
+    if is_overdue or not args.keep_policy:
+        trials.record = -math.inf  # the newest policy is kept, and no episode has judged it
+        trials.end()
+        return True
+    verdicts = [trials.add(args, score, run.updates) for score in run.new_returns if steps]
+    return any(verdicts)
+
+
 def make_envs(args: Args, **options: Any) -> Envs:
     """For training, evaluation and videos alike. `options` are their number, seed and so on."""
     return frugalrl.make_envs(args.env_id, actions="continuous", **options)
@@ -407,22 +431,6 @@ def make_replay(args: Args, spec: Spec) -> Replay:
     )
 
 
-def should_keep(args: Args, trials: Trials, run: frugalrl.TrainingRun) -> bool:
-    """Count this round's steps and episodes. Returns whether to keep the policy that played."""
-    steps = sum(step > args.learning_starts for step in run.new_steps)
-    trials.updates_earned += args.updates_per_step * steps
-    trials.steps_waited += steps
-    is_overdue = steps > 0 and trials.steps_waited > trials.patience(args)
-    if run.new_returns:
-        trials.steps_waited = 0
-    if is_overdue or not args.keep_policy:
-        trials.record = -math.inf  # the newest policy is kept, and no episode has judged it
-        trials.end()
-        return True
-    verdicts = [trials.add(args, score, run.updates) for score in run.new_returns if steps]
-    return any(verdicts)
-
-
 ALGORITHM = frugalrl.Algorithm(
     make_envs=make_envs,
     make_store=make_replay,
@@ -440,13 +448,13 @@ def train(args: Args) -> None:
         spread = {"exploration_noise": args.exploration_spread}
         actors = run.actors(init_actor, collect, spread)  # here, or on Ray
 
-        # A round either plays or learns, so that a signal never waits for a whole trial's updates.
+        # An iteration collects or learns, so that no signal waits for a whole trial's updates.
         while run.keep_going(state):  # logs, evaluates and saves when it is time to
             if trials.updates_due < args.updates_per_call:
-                playing = state.model.using(state.params)
-                replay.add_steps(actors.collect(playing))
+                acting = state.model.using(state.params)
+                replay.add_steps(actors.collect(acting))
                 if should_keep(args, trials, run):
-                    state = state.replace(model=playing)
+                    state = state.replace(model=acting)
                 continue
 
             trials.updates_due -= args.updates_per_call
