@@ -1,20 +1,27 @@
 """What the benchmarks share: running a script as a user would, and saying on what machine."""
 
+import argparse
 import importlib.metadata
 import json
 import os
 import platform
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 PONG = "PongNoFrameskip-v4"
+RETURN = "charts/episodic_return"
+
+
+def make_parser(description: str | None) -> argparse.ArgumentParser:
+    """Its help keeps the lines of a docstring, which lists commands."""
+    return argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
 
 
 def print_machine() -> None:
@@ -41,24 +48,23 @@ def read_summary(run_dir: Path) -> dict[str, Any]:
     return json.loads((run_dir / "summary.json").read_text())
 
 
+def new_rows(path: Path, position: int) -> tuple[list[dict[str, Any]], int]:
+    """The whole lines after this position, and the position after them."""
+    if not path.exists():
+        return [], position
+    with path.open("rb") as file:
+        file.seek(position)
+        lines = file.read().split(b"\n")[:-1]
+    return list(map(json.loads, lines)), position + sum(len(line) + 1 for line in lines)
+
+
 def read_rows(run_dir: Path, having: str) -> list[dict[str, Any]]:
-    path = run_dir / "metrics.jsonl"
-    lines = path.read_text().split("\n")[:-1] if path.exists() else []  # complete lines only
-    return [row for row in map(json.loads, lines) if having in row]
+    rows, _ = new_rows(run_dir / "metrics.jsonl", 0)
+    return [row for row in rows if having in row]
 
 
-def run_script(name: str, run_dir: Path, flags: str) -> dict[str, Any]:
+def run_script(name: str, run_dir: Path, flags: str, **options: Any) -> dict[str, Any]:
     """Returns the run's summary."""
-    if start_script(name, run_dir, flags).wait():
-        sys.exit(f"{name}.py {flags} failed")
+    if status := start_script(name, run_dir, flags, **options).wait():
+        sys.exit(f"{name}.py {flags} ended with status {status}")
     return read_summary(run_dir)
-
-
-def script_speed(name: str, flags: str) -> float:
-    """Steps a second while learning."""
-    with tempfile.TemporaryDirectory() as folder:
-        return run_script(name, Path(folder), f"{flags} --eval-interval 0")["steps_per_second"]
-
-
-start_dqn = partial(start_script, "dqn_atari")
-dqn_speed = partial(script_speed, "dqn_atari")

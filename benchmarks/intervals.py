@@ -4,13 +4,13 @@ python benchmarks/intervals.py
 python benchmarks/intervals.py --rliable    # after `pip install rliable`
 """
 
-import argparse
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
+from harness import make_parser
 
-from frugalrl.tools.reports import aggregates, comparing, ranking
+from frugalrl.report import stats
 
 Draw = Callable[[np.random.Generator, int, int], np.ndarray]  # [tasks, trials, seeds]
 FIVE, MANY = np.linspace(0.3, 1.1, 5), np.geomspace(0.02, 8, 26)
@@ -45,23 +45,23 @@ def coverage(draw: Draw, seeds: int, trials: int) -> dict[str, float]:
     rng = np.random.default_rng(seeds)
     many, scores = draw(rng, 1, 200_000), list(draw(rng, trials, seeds))
 
-    def held(estimate: aggregates.Estimate, truth: np.ndarray) -> float:
+    def held(estimate: stats.Estimate, truth: np.ndarray) -> float:
         is_held = (estimate.low <= truth) & (truth <= estimate.high)
         return float(is_held.mean(axis=-1).min())
 
-    ends = [ranking.interval(row.tolist()) for row in scores[0]]
+    ends = [stats.interval(row.tolist()) for row in scores[0]]
     shares = {
         "One task's mean": np.mean(
             [low <= many[0].mean() <= high for low, high in filter(None, ends)]
         )
     }
-    profile = partial(aggregates.profile, thresholds=np.linspace(0.1, 1.5, 15))
-    for name, measure in (comparing.MEASURES | {"Profile": profile}).items():
+    profile = partial(stats.profile, thresholds=np.linspace(0.1, 1.5, 15))
+    for name, measure in (stats.MEASURES | {"Profile": profile}).items():
         shares[name] = held(measure(scores), measure(list(many)).value)
 
     rivals = list(RIVAL * draw(rng, trials, seeds))
     truth = (np.sign(many - RIVAL * draw(rng, 1, 200_000)).mean() + 1) / 2
-    shares["Improvement"] = held(aggregates.probability_of_improvement(scores, rivals), truth)
+    shares["Improvement"] = held(stats.probability_of_improvement(scores, rivals), truth)
     return shares
 
 
@@ -72,7 +72,7 @@ def right_verdicts(spreads: list[float], seeds: int, trials: int) -> float:
         best, *others = sorted(rng.normal(0, spreads, (seeds, len(spreads))).T.tolist(), key=sum)[
             ::-1
         ]
-        count += all(ranking.verdict(other, best, len(spreads)) != "worse" for other in others)
+        count += all(stats.verdict(other, best, len(spreads)) != "worse" for other in others)
     return count / trials
 
 
@@ -108,17 +108,17 @@ def compare_with_rliable() -> None:
         "Optimality gap": metrics.aggregate_optimality_gap,
     }
 
-    for name, measure in comparing.MEASURES.items():
+    for name, measure in stats.MEASURES.items():
         print(name, measure(list(first)).value - theirs[name](first.T))
-    chance = aggregates.probability_of_improvement(list(first), list(second)).value
+    chance = stats.probability_of_improvement(list(first), list(second)).value
     print("Improvement", chance - metrics.probability_of_improvement(first.T, second.T))
     thresholds = np.linspace(0, 1.5, 16)
     profile = library.create_performance_profile({"x": first.T}, thresholds)[0]["x"]
-    print("Profile", np.abs(aggregates.profile(list(first), thresholds).value - profile).max())
+    print("Profile", np.abs(stats.profile(list(first), thresholds).value - profile).max())
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("--trials", type=int, default=4_000)
     parser.add_argument("--rliable", action="store_true", help="compare with that package")
     options = parser.parse_args()

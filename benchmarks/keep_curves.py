@@ -2,11 +2,10 @@
 
 python benchmarks/keep_curves.py sweeps/ppo --commit abc1234
 
-The runs of a script on a task replace what was kept for them. The picture is that of
+The runs of a script on a task replace what was kept for them. The image is that of
 docs/results.md, and `report.py --with-ours` reads the same curves.
 """
 
-import argparse
 import json
 import math
 from collections import defaultdict
@@ -15,11 +14,12 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
-from harness import ROOT
+from harness import ROOT, make_parser
 from matplotlib.ticker import EngFormatter
 
-from frugalrl.storage import files
-from frugalrl.tools.reports import grouping, our_curves, reading, smoothing
+from frugalrl import files
+from frugalrl.report.group import Setting, Task, by_task
+from frugalrl.report.read import CUSTOMARY, OUR_CURVES, read_all, read_our_curves
 
 POINTS, COLUMNS = 60, 3
 
@@ -32,8 +32,8 @@ def thinned(curve: np.ndarray) -> list[list[float]]:
     return [[int(step), round(seconds), round(mean, 1)] for step, seconds, mean in points]
 
 
-def keep(task: grouping.Task, commit: str) -> None:
-    by_name: dict[str, grouping.Setting] = {}
+def keep(task: Task, commit: str) -> None:
+    by_name: dict[str, Setting] = {}
     for setting in task.settings:
         config = setting.runs[0].config
         name = " ".join(filter(None, [Path(config["script"]).stem, config["settings"]["preset"]]))
@@ -42,13 +42,13 @@ def keep(task: grouping.Task, commit: str) -> None:
     for name, setting in by_name.items():
         seeds = {run.config["settings"]["seed"]: thinned(run.curve) for run in setting.runs}
         kept = {"name": name, "env_id": task.env_id, "commit": commit, "seeds": seeds}
-        path = our_curves.FOLDER / f"{files.safe_name(f'{name}-{task.env_id}')}.json"
+        path = OUR_CURVES / f"{files.safe_name(f'{name}-{task.env_id}')}.json"
         path.write_text(json.dumps(kept, separators=(",", ":")) + "\n")
         scores = [points[-1][2] for points in seeds.values()]
         print(name, task.env_id, dict(zip(seeds, scores, strict=True)), f"{np.mean(scores):,.0f}")
 
 
-def split_by_length(task: grouping.Task) -> list[grouping.Task]:
+def split_by_length(task: Task) -> list[Task]:
     """Short runs get a panel of their own, as they would hardly show beside long ones."""
     longest = max(setting.runs[0].steps for setting in task.settings)
     short = [setting for setting in task.settings if setting.runs[0].steps < longest / 4]
@@ -57,7 +57,7 @@ def split_by_length(task: grouping.Task) -> list[grouping.Task]:
 
 
 def draw(target: Path) -> None:
-    tasks, _ = grouping.by_task(our_curves.read())
+    tasks, _ = by_task(read_our_curves())
     tasks = [part for task in tasks for part in split_by_length(task)]
     rows = math.ceil(len(tasks) / COLUMNS)
     figure, panels = plt.subplots(rows, COLUMNS, figsize=(12, 3 * rows), layout="constrained")
@@ -77,17 +77,15 @@ def draw(target: Path) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = make_parser(__doc__)
     parser.add_argument("folders", type=Path, nargs="+", help="runs, or folders that hold runs")
     parser.add_argument("--commit", required=True, help="of the code that trained them")
     options = parser.parse_args()
-    runs, problems, _ = reading.read_all(options.folders)
+    runs, problems, _ = read_all(options.folders)
     problems += [f"{run.path} is {run.state}" for run in runs if run.state in ("failed", "missing")]
     if problems:
         raise SystemExit("\n".join(problems))
-    runs = [replace(run, window=smoothing.CUSTOMARY) for run in runs]  # as a report takes them
-    for task in grouping.by_task(runs)[0]:
+    runs = [replace(run, window=CUSTOMARY) for run in runs]  # as a report takes them
+    for task in by_task(runs)[0]:
         keep(task, options.commit)
     draw(ROOT / "docs/images/results.png")

@@ -1,12 +1,11 @@
 """When the mean of a task's last training episodes reaches a goal, and where it ends, seed by seed.
 
-    python benchmarks/scores.py minigrid fetch-her fetch --seeds 1 2 3
-    python benchmarks/scores.py ppo-pong --stop-at-goal
+python benchmarks/scores.py minigrid fetch-her fetch --seeds 1 2 3
+python benchmarks/scores.py ppo-pong --stop-at-goal
 
 A run that is stopped goes on when the command is repeated.
 """
 
-import argparse
 import statistics
 import subprocess
 import sys
@@ -14,14 +13,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from harness import PONG, print_machine, read_rows, read_summary, start_script
+from harness import PONG, RETURN, make_parser, print_machine, read_rows, read_summary, start_script
 
 
 class Case(NamedTuple):
     script: str
     flags: str
     goal: float
-    metric: str = "charts/episodic_return"
+    metric: str = RETURN
     episodes: int = 100
 
 
@@ -42,7 +41,10 @@ CAR = (
     "--update-epochs 4 --no-recompute-advantages --no-scale-actions --norm-adv "
     "--learning-rate 2e-4 --eval-interval 0"
 )
+MAZE = "--env-id synthetic_envs:KeyDoor-v0 --total-timesteps 2e5 --eval-interval 0"
+A3C_PONG = f"--env-id {PONG} --bonus-beta 0 --total-timesteps 2e6 --eval-interval 0"
 CASES = {
+    "dqn-pong": Case("dqn_atari", f"--env-id {PONG}", 18, episodes=20),
     "minigrid": Case("dqn_atari", "--env-id MiniGrid-Empty-8x8-v0 --total-timesteps 200000", 0.9),
     "fetch-her": Case("sac", f"{FETCH} --her", 0.9, "charts/success"),
     "fetch": Case("sac", FETCH, 0.9, "charts/success"),
@@ -56,6 +58,11 @@ CASES = {
     "ppo-pong": Case("ppo", f"--env-id {PONG} {LAPTOP} --total-timesteps 450000", 18, episodes=20),
     "ppo-breakout": Case("ppo", BREAKOUT, 30, episodes=20),
     "ppo-car": Case("ppo_continuous", CAR, 400),
+    "ddpg-cheetah": Case("ddpg", "--env-id HalfCheetah-v4", 8_600, episodes=20),
+    "a3c-pong": Case("a3c_pseudocount", A3C_PONG, 0, episodes=20),
+    "maze-plain": Case("a3c_pseudocount", f"{MAZE} --bonus-beta 0 --history-length 0", 0.9),
+    "maze-bonus": Case("a3c_pseudocount", f"{MAZE} --bonus-beta 0.1 --history-length 0", 0.9),
+    "maze-highscore": Case("a3c_pseudocount", f"{MAZE} --bonus-beta 0.1", 0.9),
 }
 
 
@@ -99,7 +106,7 @@ def measure(name: str, seed: int, out: Path, stop_at_goal: bool) -> float:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("cases", choices=CASES, nargs="+")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--stop-at-goal", action="store_true")

@@ -1,6 +1,5 @@
-"""Environments for the benchmarks, such as `synthetic_envs:Catch-v0` and `synthetic_envs:Slow`."""
+"""Environments for the benchmarks, such as `synthetic_envs:Static-v0`."""
 
-import time
 from typing import Any
 
 import gymnasium as gym
@@ -28,67 +27,6 @@ class Static(gym.Env):
         return self.screen
 
 
-class Catch(gym.Env):
-    """Move a paddle under a falling ball: 1 for a catch, -1 for a miss. Chance scores -0.6."""
-
-    observation_space = gym.spaces.Box(0, 255, (20, 20, 1), np.uint8)
-    action_space = gym.spaces.Discrete(3)  # left, stay, right
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
-        super().reset(seed=seed)
-        self.ball = int(self.np_random.integers(5))
-        self.fallen, self.paddle = 0, 2
-        return self._draw(), {}
-
-    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:
-        self.paddle = min(max(self.paddle + action - 1, 0), 4)
-        self.fallen += 1
-        if self.fallen < 4:
-            return self._draw(), 0.0, False, False, {}
-        return self._draw(), 1.0 if self.ball == self.paddle else -1.0, True, False, {}
-
-    def _draw(self) -> np.ndarray:
-        grid = np.zeros((5, 5, 1), np.uint8)
-        grid[self.fallen, self.ball] = grid[4, self.paddle] = 255
-        return grid.repeat(4, axis=0).repeat(4, axis=1)
-
-
-class Shapes(gym.Env):
-    """Steer a square to a disc, past three drifting bars. The observation is a dict."""
-
-    observation_space = gym.spaces.Dict(
-        camera=gym.spaces.Box(0, 255, (64, 64, 3), np.uint8),
-        body=gym.spaces.Box(-1, 1, (8,), np.float32),
-    )
-    action_space = gym.spaces.Discrete(4)
-    MOVES = np.array([(0, 2), (2, 0), (0, -2), (-2, 0)])
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[dict, dict]:
-        super().reset(seed=seed)
-        self.places = self.np_random.integers(0, 56, (5, 2))  # the square, the disc and the bars
-        self.colours = self.np_random.integers(60, 256, (5, 3))
-        self.steps = 0
-        return self._draw(), {}
-
-    def step(self, action: int) -> tuple[dict, float, bool, bool, dict]:
-        self.places[0] += self.MOVES[action]
-        self.places[2:] += self.np_random.integers(-1, 2, (3, 2))
-        self.places = self.places.clip(0, 56)
-        self.steps += 1
-        has_arrived = bool(np.abs(self.places[0] - self.places[1]).max() < 6)
-        return self._draw(), float(has_arrived), has_arrived, self.steps == 100, {}
-
-    def _draw(self) -> dict[str, np.ndarray]:
-        camera = np.full((64, 64, 3), (20, 30, 50), np.uint8)
-        rows, columns = np.mgrid[-3.5:4, -3.5:4]
-        square, disc, bar = np.ones((8, 8), bool), rows**2 + columns**2 < 16, abs(rows) < 2
-        for (top, left), shape, colour in zip(
-            self.places, [square, disc, bar, bar, bar], self.colours, strict=True
-        ):
-            camera[top : top + 8, left : left + 8][shape] = colour
-        return {"camera": camera, "body": self.np_random.uniform(-1, 1, 8).astype(np.float32)}
-
-
 class CartPoleWithoutVelocities(gym.ObservationWrapper):
     def __init__(self) -> None:
         super().__init__(gym.make("CartPole-v1"))
@@ -96,24 +34,6 @@ class CartPoleWithoutVelocities(gym.ObservationWrapper):
 
     def observation(self, observation: np.ndarray) -> np.ndarray:
         return observation[[0, 2]]
-
-
-class Slow(gym.Env):
-    """Name the sign of a number, and wait 5 ms for the answer, as for a simulator elsewhere."""
-
-    observation_space = gym.spaces.Box(-1, 1, (4,), np.float32)
-    action_space = gym.spaces.Discrete(2)
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
-        super().reset(seed=seed)
-        self.rows, self.steps = self.np_random.uniform(-1, 1, (101, 4)).astype(np.float32), 0
-        return self.rows[0], {}
-
-    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:
-        time.sleep(0.005)
-        reward = float(action == (self.rows[self.steps, 0] > 0))
-        self.steps += 1
-        return self.rows[self.steps], reward, self.steps == 100, False, {}
 
 
 class Drift(gym.Env):
@@ -156,8 +76,56 @@ class Career(Drift):
         return obs, reward * self.prices[self.row], terminated, truncated, info
 
 
-gym.register("Catch-v0", f"{__name__}:Catch")
-_ENTRY = f"{__name__}:Static"
+# A maze: Start, Key, Door, walls (#) and pits (x).
+PLAN = """
+#############
+#S..#...#...#
+#...#.x.#.x.#
+#.......#..K#
+#...#...#.###
+#D###.#.....#
+#############
+"""
+CELLS = np.array([list(row) for row in PLAN.split()])
+SHADES = {".": 0, "S": 0, "#": 100, "x": 50, "K": 200, "D": 150}
+BACKGROUND = np.vectorize(SHADES.get)(CELLS).astype(np.uint8)
+START = tuple(np.argwhere(CELLS == "S")[0])
+PLAYER, PLAYER_WITH_KEY = 225, 255
+MOVES = ((-1, 0), (1, 0), (0, -1), (0, 1))
+
+
+class KeyDoor(gym.Env):
+    """The door is a wall without the key. With it, it opens and pays 1. A pit is fatal."""
+
+    action_space = gym.spaces.Discrete(len(MOVES))
+    observation_space = gym.spaces.Box(0, 255, (2 * len(CELLS), 2 * len(CELLS[0])), np.uint8)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self.cells, self.place, self.has_key = CELLS.copy(), START, False
+        self.background = BACKGROUND.copy()
+        return self._draw(), {}
+
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:
+        ahead = (self.place[0] + MOVES[action][0], self.place[1] + MOVES[action][1])
+        if self.cells[ahead] != "#" and (self.cells[ahead] != "D" or self.has_key):
+            self.place = ahead
+        here = str(self.cells[self.place])
+        self.has_key |= here == "K"
+        if here in "KD":
+            self.cells[self.place], self.background[self.place] = ".", SHADES["."]
+        return self._draw(), float(here == "D"), here == "x", False, {}
+
+    def _draw(self) -> np.ndarray:
+        shades = self.background.copy()
+        shades[self.place] = PLAYER_WITH_KEY if self.has_key else PLAYER
+        return shades.repeat(2, axis=0).repeat(2, axis=1)
+
+
+gym.register("KeyDoor-v0", f"{__name__}:KeyDoor", max_episode_steps=100)
 gym.register(
-    "Static-v0", _ENTRY, max_episode_steps=500, kwargs={"shape": (162, 288), "actions": 2000}
+    "Static-v0",
+    f"{__name__}:Static",
+    max_episode_steps=500,
+    kwargs={"shape": (162, 288), "actions": 2000},
 )

@@ -4,11 +4,10 @@ python benchmarks/time_to_score.py --peers-python .venv-peers/bin/python
 
 The score is the mean of the last 20 training episodes. Every run starts with no compiled code. On
 the first seed all of a task's peers race, and the one that wins or gets furthest runs the others.
-`speed.py --help` says how to install the peers; add "gymnasium[box2d]". Finished runs are kept in
-the --out file, so a repeated command goes on.
+`steps_per_second.py --help` says how to install the peers; add "gymnasium[box2d]". Finished runs
+are kept in the --out file, so a repeated command goes on.
 """
 
-import argparse
 import json
 import math
 import os
@@ -20,9 +19,9 @@ from pathlib import Path
 from statistics import fmean, geometric_mean, median
 from typing import NamedTuple
 
-from harness import PONG, ROOT, print_machine
+from harness import PONG, RETURN, ROOT, make_parser, new_rows, print_machine
 
-RETURN, EPISODES = "charts/episodic_return", 20
+EPISODES = 20
 OUR_LIMIT = 1800  # seconds
 
 
@@ -85,16 +84,6 @@ def score_of(returns: list[float]) -> float:
     return fmean(returns[-EPISODES:])
 
 
-def new_rows(path: Path, position: int) -> tuple[list[dict], int]:
-    """The whole lines after this position, and the position after them."""
-    if not path.exists():
-        return [], position
-    with path.open("rb") as file:
-        file.seek(position)
-        lines = file.read().split(b"\n")[:-1]
-    return list(map(json.loads, lines)), position + sum(len(line) + 1 for line in lines)
-
-
 class Runs:
     """Each is run once, and then remembered in a file."""
 
@@ -121,8 +110,8 @@ class Runs:
     def _command(self, task: Task, who: str, seed: int, folder: Path) -> list[str]:
         run_dir = str(folder / "run")
         if who in task.peers:
-            peer = str(ROOT / "benchmarks/zoo_peer.py")
-            return [self._peers_python, peer, *who.split(), task.env_id, str(seed), run_dir]
+            peer = self._peers_python, str(ROOT / "benchmarks/peers.py")
+            return [*peer, "score", *who.split(), task.env_id, str(seed), run_dir]
         script, *flags = f"{task.command} --env-id {task.env_id} --seed {seed}".split()
         return [sys.executable, str(ROOT / script), *flags, "--run-dir", run_dir]
 
@@ -162,9 +151,7 @@ def measure(runs: Runs, name: str, seeds: list[int], cutoff: float, peer_seeds: 
 
 
 def main(argv: list[str]) -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = make_parser(__doc__)
     parser.add_argument("--peers-python", type=os.path.abspath, default=sys.executable)
     parser.add_argument("--tasks", choices=TASKS, nargs="+", default=list(TASKS))
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
