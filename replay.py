@@ -638,7 +638,7 @@ class Replay:
 
         if self.disk is None:
             self.disk = Disk(folder, list(self.frames.values()))
-        elif Path(folder).resolve() != self.disk.folder:
+        elif Path(folder).expanduser().resolve() != self.disk.folder:
             raise ValueError(f"this replay is already kept in {self.disk.folder}")
 
     def save(self, path: str | os.PathLike[str]) -> list[Path]:
@@ -1277,6 +1277,7 @@ class BlockFrames(Frames):
                 if is_new:
                     plain = self.decode(next(contents))
                 target[to : to + size] = plain[start : start + size]
+            next(contents, None)  # so that a disk lets go of its pages now
             return frames.reshape(*addresses.shape, self.frame_bytes)
 
         return read
@@ -1410,3 +1411,7 @@ def _write_whole(path: Path, **arrays: Any) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+    if os.name == "posix":
+        folder = os.open(path.parent, os.O_RDONLY)
+        os.fsync(folder)
+        os.close(folder)

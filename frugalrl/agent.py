@@ -1,17 +1,14 @@
-"""A trained model in use: `load` runs the code that trained it, and gives an `Agent`."""
+"""A trained model in use: `load` imports the script that trained it, and gives an `Agent`."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import os
-import shutil
 import sys
-import tempfile
 import types
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +17,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from frugalrl import config, devices, migrate, serialize, trust, user_code
+from frugalrl import devices
 from frugalrl.algorithm import Algorithm, Policy, reset_carry
 from frugalrl.args import RunArgs, flag
 from frugalrl.command_line import read_args
@@ -28,8 +25,7 @@ from frugalrl.envs import wrappers
 from frugalrl.envs.translate import Translator
 from frugalrl.errors import UsageError
 from frugalrl.evaluate import AFTERWARDS, Trained, load_trained, step_keys
-from frugalrl.fingerprint import fingerprint
-from frugalrl.run_dir import locate_model
+from frugalrl.training_code import importing_from, training_script
 
 _numbers = itertools.count(1)
 
@@ -166,69 +162,3 @@ class Agent:
                 "rows. Call agent.reset() before a batch of another size."
             )
         return self._starts
-
-
-# The code that trained a model
-
-
-@contextmanager
-def training_script(evaluated: str, trusted: bool) -> Iterator[Path]:
-    """The script that trained this model. In the block, it finds the modules that it had."""
-    run_dir, model = locate_model(evaluated)
-    described = config.read(run_dir, "load:")
-    kept = user_code.of_model(run_dir, described, serialize.notes_of(model).code)
-    kept = kept._replace(script=migrate.script_that_runs(kept.script, trust.HOME))
-    folders = trust.users_folders(run_dir, described, kept, trusted)
-    with ExitStack() as stack:
-        # The originals serve while they are as they were, because data files may lie beside them.
-        needs_copies = kept.folder and not user_code.is_as_in(folders, kept)
-        if needs_copies and kept.folder:
-            copy = stack.enter_context(tempfile.TemporaryDirectory(prefix="frugalrl-"))
-            unsigned = shutil.ignore_patterns(".*", "__pycache__*")
-            shutil.copytree(kept.folder, copy, ignore=unsigned, dirs_exist_ok=True)
-            folders = [copy, *folders]
-        stack.enter_context(importing_from([*folders, str(trust.HOME)]))
-        if needs_copies or _differs_from_imported(kept):
-            stack.enter_context(_apart({Path(place).parts[0] for place in kept.modules}))
-        yield kept.script.resolve()
-
-
-@contextmanager
-def importing_from(folders: list[str]) -> Iterator[None]:
-    path, sys.path = sys.path, [*folders, *sys.path]
-    writes_none, sys.dont_write_bytecode = sys.dont_write_bytecode, True  # into the user's folders
-    try:
-        yield
-    finally:
-        sys.path, sys.dont_write_bytecode = path, writes_none
-
-
-def _differs_from_imported(kept: user_code.Code) -> bool:
-    """Whether the run's modules are others than an `import` of the user's would give."""
-    for place, copy in kept.modules.items():
-        name = place.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
-        file = getattr(sys.modules.get(name), "__file__", None)
-        if file and fingerprint(Path(file)) != fingerprint(copy):
-            return True
-    return False
-
-
-@contextmanager
-def _apart(files_and_packages: set[str]) -> Iterator[None]:
-    """These are imported anew in the block. Afterwards the user has their own again."""
-    tops = {name.removesuffix(".py") for name in files_and_packages}
-
-    def take_out() -> dict[str, types.ModuleType]:
-        names = [name for name in sys.modules if name.partition(".")[0] in tops]
-        return {name: sys.modules.pop(name) for name in names}
-
-    users_modules, users_ids = take_out(), dict(gym.registry)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*Overriding environment")
-            yield
-    finally:
-        take_out()
-        sys.modules.update(users_modules)
-        gym.registry.clear()
-        gym.registry.update(users_ids)

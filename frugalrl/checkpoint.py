@@ -199,9 +199,8 @@ class Checkpoint(NamedTuple):
             if _checksum_of_file(self.path / name) != checksum:
                 raise ValueError(f"{name} does not match its checksum")
         for name in self.manifest()["shared_files"]:
-            if replay_disk.FILE_NAME.fullmatch(
-                Path(name).name
-            ):  # a store of the user's checks its own
+            # A store of the user's checks its own.
+            if replay_disk.FILE_NAME.fullmatch(Path(name).name):
                 replay_disk.verify(self.path.parent / name)
 
     def holds_only_its_own(self) -> bool:

@@ -18,7 +18,7 @@ import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import redirect_stderr, suppress
 from dataclasses import MISSING
-from enum import EnumType
+from functools import partial
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
@@ -219,15 +219,37 @@ def parse(args_type: type[ArgsT], defaults: Mapping[str, Any], argv: Sequence[st
         argv = [_CLEANRL_NAMES.get(word, word) for word in _fold_switches(argv, {"--cuda"})]
     for name in ("env_kwargs", "env_wrappers", "log_info"):
         argv = _gather(argv, flag(name))
-    if (args := _by_tyro(default, argv)) is None:
-        raise UsageError(_what_is_wrong(default, argv))
+    args: Any = _by_tyro(default, argv)
     if isinstance(default, AlgorithmArgs) and default.env_kwargs and args.env_kwargs:
         args = dataclasses.replace(args, env_kwargs=_by_key(default.env_kwargs, args.env_kwargs))
     return args
 
 
-def _by_tyro(default: RunArgs, argv: Sequence[str]) -> Any:
-    """None if it refuses them."""
+def _by_tyro(default: ArgsT, argv: Sequence[str]) -> ArgsT:
+    """tyro reads the words into a plain twin of `Args`, whose own checks then run outside it."""
+    hints = get_type_hints(type(default), include_extras=True)
+    values = {f.name: getattr(default, f.name) for f in dataclasses.fields(default) if f.init}
+    twin = dataclasses.make_dataclass("Args", [(name, hints[name]) for name in values])
+    read = partial(tyro.cli, twin, default=twin(**values), registry=_with_whole_numbers())
+
+    def accepted(words: Sequence[str]) -> Any:
+        with redirect_stderr(io.StringIO()), suppress(SystemExit):
+            return read(args=words)
+
+    if (parsed := accepted(argv)) is None:
+        starts = [i for i, word in enumerate(argv) if i == 0 or word.startswith("--")]
+        each_flag = [argv[start:end] for start, end in itertools.pairwise([*starts, len(argv)])]
+        for words in each_flag if accepted([]) else []:  # or else a flag with no default is missing
+            if not accepted(words) and (mistake := _mistake_in(words, type(default))):
+                raise UsageError(mistake)
+        parsed = read(args=argv)  # with a rarer kind of flag, tyro says what is wrong, and exits
+    try:
+        return type(default)(**vars(parsed))
+    except ValueError as error:  # from a check of the script's own
+        raise UsageError(str(error)) from error
+
+
+def _with_whole_numbers() -> tyro.constructors.ConstructorRegistry:
     registry = tyro.constructors.ConstructorRegistry()
 
     @registry.primitive_rule
@@ -242,41 +264,35 @@ def _by_tyro(default: RunArgs, argv: Sequence[str]) -> Any:
             str_from_instance=lambda value: [str(value)],
         )
 
-    try:
-        with redirect_stderr(io.StringIO()):  # its complaint would be a box, and no exception
-            return tyro.cli(type(default), args=argv, default=default, registry=registry)
-    except SystemExit as error:
-        if error.code != 2:
-            raise
-        return None
+    return registry
 
 
-def _what_is_wrong(default: RunArgs, argv: Sequence[str]) -> str:
-    """About the first flag that is refused by itself."""
-    hints = {flag(name): hint for name, hint in get_type_hints(type(default)).items()}
+def _mistake_in(words: Sequence[str], args_type: type) -> str | None:
+    """In one flag that was refused."""
+    hints = {flag(name): hint for name, hint in get_type_hints(args_type).items()}
     hints |= {f"--no-{name[2:]}": bool for name, hint in hints.items() if hint is bool}
-    starts = [i for i, word in enumerate(argv) if i == 0 or word.startswith("--")]
-    for start, end in itertools.pairwise([*starts, len(argv)]):
-        with suppress(UsageError):  # it needs another flag
-            if _by_tyro(default, words := argv[start:end]) is None:
-                break
     name = words[0].partition("=")[0].replace("_", "-")
-    if name in hints:
-        return f"{shlex.join(words)}: {name} takes {_what_it_takes(hints[name])}"
-    nearest = ", ".join(difflib.get_close_matches(name, hints))
-    return f"{name} is not a flag. " + (f"Nearest: {nearest}." if nearest else "See --help.")
+    if name.partition(".")[0] not in hints:
+        nearest = ", ".join(difflib.get_close_matches(name, hints))
+        return f"{name} is not a flag. " + (f"Nearest: {nearest}." if nearest else "See --help.")
+    wanted = (
+        "true, false or nothing" if hints.get(name) is bool else _what_it_takes(hints.get(name))
+    )
+    return wanted and f"{shlex.join(words)}: {name} takes {wanted}"
 
 
-def _what_it_takes(hint: Any) -> str:
-    origin, parts = get_origin(hint), [part for part in get_args(hint) if part is not Ellipsis]
+def _what_it_takes(hint: Any) -> str | None:
+    """None for the rarer types that tyro reads."""
+    origin, parts = get_origin(hint), get_args(hint)
     if origin in (Union, UnionType):
-        return ", or ".join(map(_what_it_takes, parts))
-    if origin is Literal or isinstance(hint, EnumType):
-        return f"one of {', '.join(map(str, parts or hint.__members__))}"
-    if origin in (tuple, list):
-        return f"a list, with each value {_what_it_takes(parts[0])}"
-    known = {int: "a whole number", float: "a number", bool: "true, false or nothing"}
-    return (known | {NoneType: "None"}).get(hint, "one word")
+        each = list(filter(None, map(_what_it_takes, parts)))
+        return ", or ".join(each) if len(each) == len(parts) else None
+    if origin is Literal:
+        return f"one of {', '.join(map(str, parts))}"
+    if origin is tuple and parts[1:] == (...,) and (each_value := _what_it_takes(parts[0])):
+        return f"a list, with each value {each_value}"
+    words = {int: "a whole number", float: "a number", str: "one word", Path: "a path"}
+    return (words | {NoneType: "None"}).get(hint)
 
 
 def _by_key(earlier: Sequence[str], typed: Sequence[str]) -> tuple[str, ...]:
@@ -361,6 +377,9 @@ def _gather(argv: Sequence[str], name: str) -> list[str]:
 def _print_help(default: RunArgs) -> None:
     """The script's own flags come first. A comment between the fields of `Args` heads a group."""
     hints = get_type_hints(type(default))
+    names = [field.name for field in dataclasses.fields(default)]
+    if not all(hints[name] is bool or _what_it_takes(hints[name]) for name in names):
+        tyro.cli(type(default), args=["--help"], default=default)  # it knows the rarer types
     groups: dict[str, dict[str, str]] = {}
     shared = [RunArgs, AlgorithmArgs, OffPolicyArgs, ActorArgs]
     own = [kind for kind in type(default).__mro__ if kind not in shared]
@@ -368,16 +387,16 @@ def _print_help(default: RunArgs) -> None:
         for heading, name, text in _described_fields(kind):
             if not any(name in group for group in groups.values()):
                 groups.setdefault(heading, {})[name] = text
-    if undescribed := hints.keys() - {name for group in groups.values() for name in group}:
+    if undescribed := set(names) - {name for group in groups.values() for name in group}:
         groups["Others"] = dict.fromkeys(sorted(undescribed), "")
     shown = stored_settings(default)
-    say(f"usage: {Path(sys.argv[0]).name} [FLAGS]\n\n{inspect.getdoc(type(default))}")
+    say(f"usage: {Path(sys.argv[0]).name} [FLAGS]\n\n{_docstring_of(type(default))}")
     for heading, group in groups.items():
         table = Table(Column(width=30, overflow="fold"), "", box=None, show_header=False)
         for name, text in group.items():
             if name in shown:
                 typed = flag(name) + (f", {flag(f'no_{name}')}" if hints[name] is bool else "")
-                if get_origin(hints[name]) is Literal:
+                if any(get_origin(x) is Literal for x in [hints[name], *get_args(hints[name])]):
                     text += f"; {_what_it_takes(hints[name])}"
                 table.add_row(typed, f"{text} (default: {spelled(shown[name]) or 'none'})")
         say(f"\n{heading}:")
@@ -394,8 +413,17 @@ def _described_fields(kind: type) -> Iterator[tuple[str, str, str]]:
     body: list[Any] = getattr(definition, "body", [])
     for node, after in itertools.pairwise([*body, None]):
         if isinstance(node, ast.AnnAssign):
-            above = lines[node.lineno - 2].strip()
-            comment = above.removeprefix("# ") if above.startswith("#") else ""
+            above = [line.strip() for line in reversed(lines[: node.lineno - 1])]
+            comments = itertools.takewhile(lambda line: line.startswith("#"), above)
+            comment = " ".join(line.lstrip("# ") for line in reversed(list(comments)))
+            behind = lines[(node.end_lineno or 0) - 1].encode()[node.end_col_offset :].decode()
             text = getattr(after.value, "value", None) if isinstance(after, ast.Expr) else None
             heading = comment if comment and text else heading
-            yield heading, ast.unparse(node.target), " ".join((text or comment).split())
+            text = text or behind.strip("# ") or comment
+            yield heading, ast.unparse(node.target), " ".join(text.split())
+
+
+def _docstring_of(kind: type) -> str:
+    """`dataclass` writes the signature where there is none."""
+    text = inspect.getdoc(kind) or ""
+    return "" if text.startswith(f"{kind.__name__}(") else text

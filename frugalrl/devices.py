@@ -144,7 +144,8 @@ def keep_compilations() -> None:
             folder = platformdirs.user_cache_dir("frugalrl", ensure_exists=True)
             if os.access(folder, os.W_OK):
                 jax.config.update("jax_compilation_cache_dir", folder)
-                _remove_cut_entries(Path(folder))
+        if cache := jax.config.values["jax_compilation_cache_dir"]:
+            _remove_cut_entries(Path(cache))
 
 
 def _remove_cut_entries(cache: Path) -> None:

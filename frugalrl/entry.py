@@ -2,26 +2,22 @@
 
 import gc
 import os
-import runpy
 import sys
 from collections.abc import Callable
-from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-from frugalrl import config, devices, migrate, serialize, system, user_code
-from frugalrl.agent import training_script
+from frugalrl import devices, system
 from frugalrl.algorithm import Algorithm
-from frugalrl.args import ArgsT, Presets, RunArgs
-from frugalrl.command_line import named_flags, peek, read_args, remark_on_earlier_runs
-from frugalrl.errors import exit_statuses, warn
+from frugalrl.args import ArgsT, Presets
+from frugalrl.command_line import read_args, remark_on_earlier_runs
+from frugalrl.errors import exit_statuses
 from frugalrl.evaluate import evaluate_saved_model, load_trained
 from frugalrl.run import dry_run
-from frugalrl.run_dir import locate_model
 from frugalrl.terminal import say
+from frugalrl.training_code import hands_over, run_training_script
 
 _SWEEP_REQUEST = "FRUGALRL_CHECK_SWEEP"  # a sweep sets it, to have the script check its runs
-_is_training_script = ContextVar("is_training_script", default=False)
 
 
 def main(
@@ -60,16 +56,9 @@ def main(
         dry_run(args, algorithm) if args.dry_run else train(args)
 
 
-def evaluate_with_training_code() -> None:
-    """For a report: the script that trained the model answers this process's command line."""
-    argv = sys.argv[1:]
-    with exit_statuses():
-        _run_training_script(str(peek(argv, "evaluate")), trusted="--trust-code" in argv)
-
-
 def _use_saved_model(algorithm: Algorithm, args: Any) -> None:
-    if _hands_over(args, sys.argv[1:]):
-        _run_training_script(args.evaluate, args.trust_code)
+    if hands_over(args, sys.argv[1:]):
+        run_training_script(args.evaluate, args.trust_code)
     elif args.export is None:
         evaluate_saved_model(algorithm, args)
     else:
@@ -77,37 +66,3 @@ def _use_saved_model(algorithm: Algorithm, args: Any) -> None:
 
         path = export.check_path(args.export)
         export.write(load_trained(algorithm, args), path)
-
-
-def _hands_over(args: RunArgs, argv: list[str]) -> bool:
-    """A later version of the script that trained the model leaves it to that one, and says so."""
-    now = user_code.of_command(args)
-    run_dir, model = locate_model(str(args.evaluate))
-    described = config.read(run_dir, "--evaluate")
-    theirs = user_code.fingerprints_of_model(run_dir, described, serialize.notes_of(model).code)
-    if any(map(migrate.is_of_first_release, user_code.scripts_with(run_dir, theirs[""]))):
-        return False
-    ours = now.fingerprints()
-    modules = [name for name in ours if name and theirs.get(name, ours[name]) != ours[name]]
-    changed = [now.script.name] * (ours[""] != theirs[""]) + modules
-    is_later_version = now.script.name == described["script"]
-    names_environment = changed == modules and "env_id" in named_flags(argv)
-    if changed and is_later_version and not (names_environment or _is_training_script.get()):
-        say(
-            f"{user_code.have_changed(changed)} since this model was trained, so the run's copy "
-            "evaluates it. To use today's code, give the script another name."
-        )
-        return True
-    if modules:
-        copies = run_dir / user_code.FOLDER
-        warn(f"{user_code.have_changed(modules)} since this run trained. See {copies}")
-    return False
-
-
-def _run_training_script(evaluated: str, trusted: bool) -> None:
-    token = _is_training_script.set(True)
-    try:
-        with training_script(evaluated, trusted) as script:
-            runpy.run_path(str(script), run_name="__main__")
-    finally:
-        _is_training_script.reset(token)

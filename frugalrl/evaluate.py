@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from frugalrl import errors, files, serialize, system, timing
+from frugalrl import errors, files, model_file, serialize, system, timing
 from frugalrl.algorithm import Algorithm, Policy, build_envs, jitted_init, reset_carry
 from frugalrl.args import RunArgs
 from frugalrl.checkpoint import Progress
@@ -19,8 +19,8 @@ from frugalrl.envs.base import Envs
 from frugalrl.envs.spec import Episode, Playing
 from frugalrl.errors import UsageError
 from frugalrl.logger import Logger
+from frugalrl.model_file import Notes
 from frugalrl.run_dir import locate_model
-from frugalrl.serialize import Notes
 from frugalrl.signals import Stopper
 from frugalrl.terminal import say, score_text
 
@@ -225,7 +225,7 @@ class Evaluator:
         if broken := self._broken_in(model):
             step = self._progress.step
             raise errors.not_finite(f"the model's {broken} is not finite at step {step:,}")
-        serialize.save_model(self._run_dir / name, model, self._notes())
+        model_file.write(self._run_dir / name, dict(serialize.named_arrays(model)), self._notes())
 
 
 # Afterwards
@@ -234,7 +234,7 @@ class Evaluator:
 def load_trained(algorithm: Algorithm, args: Any) -> Trained:
     """The model that --evaluate names."""
     _, path = locate_model(args.evaluate)
-    notes, envs, spec = serialize.notes_of(path), None, None
+    notes, envs, spec = model_file.notes_of(path), None, None
     if algorithm.make_envs:
         options = {"playing": Playing(notes.statistics), "processes": 0}
         # One, and closed again, as some simulators can be open only once.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from frugalrl import config, files, serialize
+from frugalrl import config, files, model_file, serialize
 from frugalrl.checkpoint import OBJECTS, STATE, Checkpoints
 from frugalrl.errors import UsageError
 from frugalrl.run_dir import locate_model
@@ -35,7 +35,7 @@ def init_from(source: str, state: Any) -> Start:
     }
     is_model = path.name != STATE
     holder = path if is_model else path.with_name(f"{OBJECTS}.npz")
-    statistics = serialize.notes_of(holder).statistics if holder.exists() else {}
+    statistics = model_file.notes_of(holder).statistics if holder.exists() else {}
     if is_model:
         saved = {_MODEL + name: array for name, array in saved.items()}
         twins = _twins(new)

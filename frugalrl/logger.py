@@ -17,7 +17,7 @@ import numpy as np
 from tensorboardX import RecordWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
-from frugalrl import config, credentials, errors, files, serialize, timing, user_code
+from frugalrl import config, credentials, errors, files, model_file, timing, user_code
 from frugalrl.args import RunArgs, stored_settings
 from frugalrl.checkpoint import Progress
 from frugalrl.errors import UsageError, warn
@@ -291,7 +291,7 @@ class Tracker:
                 name = f"model-{files.safe_name(self._wandb.id)}"
                 artifact = wandb.Artifact(name, type="model", metadata=notes)
                 kept = user_code.of_model(
-                    self.run_dir, self._described, serialize.notes_of(model).code
+                    self.run_dir, self._described, model_file.notes_of(model).code
                 )
                 for path in (model, self.run_dir / config.NAME, *_public(kept)):
                     artifact.add_file(str(path), name=path.relative_to(self.run_dir).as_posix())

@@ -176,7 +176,7 @@ class Planner:
         plan.add(device, "batch", batch_bytes, "batch")
         waiting = getattr(store, "batches_in_flight", 2)
         plan.add("RAM", "batches on their way", waiting * batch_bytes, "batch")
-        if hasattr(store, "n_step"):
+        if hasattr(store, "defer_priorities"):  # a replay
             steps = store.updates_per_call * store.batch_size * store.n_step
             plan.add("RAM", "drawing a batch's n-step windows", 32 * steps, "batch")
         plan.add("RAM", "the state's copy in a save", state_bytes, "network")

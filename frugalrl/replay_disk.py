@@ -31,7 +31,7 @@ _verified: dict[Path, tuple[int, ...]] = {}
 class Disk:
     def __init__(self, folder: str | os.PathLike[str], all_frames: Sequence[Any]) -> None:
         """`all_frames` has the replay's `Frames` for each array of the observation."""
-        given = Path(folder).absolute()
+        given = Path(folder).expanduser().absolute()
         self.folder = given.resolve()
         # Saves name a link itself, so that its target can move.
         self.name = given.parent.resolve() / given.name if given.is_symlink() else self.folder
@@ -168,12 +168,10 @@ class BlocksOnDisk:
         for key, start, size in cold:  # the disk then fetches them side by side
             slack = start % mmap.PAGESIZE
             mapped(key).madvise(mmap.MADV_WILLNEED, start - slack, size + slack)
-        try:
-            for content, (key, start, size) in zip(held, places.tolist(), strict=True):
-                yield content or mapped(key)[start : start + size]  # a view would keep it open
-        finally:
-            for key in {key for key, _, _ in cold}:  # the system may still cache the pages
-                mapped(key).madvise(mmap.MADV_DONTNEED)
+        for content, (key, start, size) in zip(held, places.tolist(), strict=True):
+            yield content or mapped(key)[start : start + size]  # a view would keep the file open
+        for key in {key for key, _, _ in cold}:  # the system may still cache the pages
+            mapped(key).madvise(mmap.MADV_DONTNEED)
 
 
 def verify(path: str | os.PathLike[str]) -> None:

@@ -196,7 +196,7 @@ class TrainingRun:
         saved: Any = store
         if not hasattr(store, "save"):
             self._objects.append(saved := serialize.ObjectStore(name, store))
-        if hasattr(store, "timer"):
+        if hasattr(store, "defer_priorities"):
             self._serve_replay(name, store)
         self._saver.add_store(name, saved)
         try:

@@ -1,4 +1,4 @@
-"""States, models and a script's own objects as .npz files. Loading runs no code."""
+"""States and a script's own objects as .npz files. Loading runs no code."""
 
 import collections
 import copy
@@ -11,20 +11,21 @@ import random
 import sys
 import zipfile
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from frugalrl import files, migrate
+from frugalrl import migrate
 from frugalrl.args import RunArgs
 from frugalrl.errors import UsageError
 from frugalrl.files import replacing
+from frugalrl.model_file import STATISTICS
 
 TreeT = TypeVar("TreeT")
 Shapes = dict[str, tuple[int, ...]]
@@ -142,44 +143,6 @@ def like(leaf: Any, saved: np.ndarray) -> Any:
     if isinstance(leaf, np.ndarray):
         return saved
     return saved[()] if isinstance(leaf, np.generic) else saved.item()
-
-
-# A model's file has its weights, and what else it takes to use them as in training.
-
-STATISTICS = "wrappers:"  # before the names of those arrays
-
-
-class Notes(NamedTuple):
-    statistics: dict[str, np.ndarray]  # of the environment's wrappers
-    code: dict[str, str] | None = None  # the fingerprints of what trained it
-    longest_episode: int = 0  # in training
-
-
-def save_model(path: Path, model: Any, notes: Notes) -> None:
-    arrays: dict[str, Any] = {**dict(named_arrays(model)), **as_arrays(notes.statistics)}
-    with files.replacing(path) as partial:
-        np.savez(partial, **arrays)
-        with zipfile.ZipFile(partial, "a") as archive:  # where `np.load` does not see them
-            facts = {"code": notes.code, "longest_episode": notes.longest_episode}
-            archive.comment = json.dumps(facts).encode()
-
-
-def notes_of(path: Path) -> Notes:
-    try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-            facts = json.loads(zipfile.ZipFile(file).comment or "{}")
-            return Notes(statistics_in(archive), facts.get("code"), facts.get("longest_episode", 0))
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise UsageError(f"cannot read the model {path}: {error}") from error
-
-
-def as_arrays(statistics: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    return {STATISTICS + name: array for name, array in statistics.items()}
-
-
-def statistics_in(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    names = [name for name in arrays if name.startswith(STATISTICS)]
-    return {name.removeprefix(STATISTICS): arrays[name] for name in names}
 
 
 # A script's own object, such as its actor. The file has the arrays, and a JSON description of what

@@ -151,9 +151,7 @@ def _home(script: Path, out: Path, is_alone: bool) -> Path:
 
 # The script itself checks every run, in one process, before any of them starts.
 
-REQUEST_VARIABLE = (
-    "FRUGALRL_CHECK_SWEEP"  # the path of a request, which `frugalrl.main` then answers
-)
+REQUEST_VARIABLE = "FRUGALRL_CHECK_SWEEP"  # a request's path; `frugalrl.main` answers it
 _GPU_CONTEXT_BYTES = 600e6
 _MOST_PROBLEMS = 10
 
@@ -195,7 +193,8 @@ def ask_script(script: Path, request: Request, env: Mapping[str, str]) -> Answer
         )
         answer = json.loads(path.read_bytes())
     if job.status:
-        raise UsageError(f"{script} does not run: {job.cause()}")
+        is_refused = job.status == _REFUSED and "error: " not in job.output  # in tyro's own words
+        raise UsageError(f"{script} does not run: {job.output if is_refused else job.cause()}")
     if "problems" not in answer:
         raise UsageError(f"{script} does not call frugalrl.main, so it cannot be swept")
     if problems := answer["problems"]:

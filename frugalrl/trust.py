@@ -153,6 +153,5 @@ def _of_modules(folder: Path) -> str:
 
 def _is_shipped(script: Path) -> bool:
     todays = (long_fingerprint(HOME / f"{name}.py") for name in _SCRIPTS.split())
-    return (found := long_fingerprint(script)) in migrate.RELEASED_SCRIPTS or found in filter(
-        None, todays
-    )
+    found = long_fingerprint(script)
+    return found in migrate.RELEASED_SCRIPTS or found in filter(None, todays)

@@ -37,11 +37,11 @@ class Calls:
         self.returned: dict[type, dict[int, jax.Array]] = {}
 
     def __enter__(self) -> Self:
-        self._outer = _calls.set(self)
+        _watching.append(self)
         return self
 
     def __exit__(self, *_: object) -> None:
-        _calls.reset(self._outer)
+        _watching.remove(self)
         self.returned.clear()
 
     def lasting(self, value: Any) -> Any:
@@ -50,7 +50,7 @@ class Calls:
         return _copy(value) if is_of_state else value
 
 
-_calls: ContextVar[Calls | None] = ContextVar("calls", default=None)
+_watching: list[Calls] = []  # for all threads, as a script may learn in one of its own
 
 
 class Update:
@@ -81,7 +81,7 @@ class Update:
         if any(issubclass(kind, jax.core.Tracer) for kind in kinds):
             return self._pure(*arguments)
 
-        calls = _calls.get() or Calls(self)
+        calls = _watching[-1] if _watching else Calls(self)
         with timed("transfer"):
             batch = jax.tree.map(_sent_if_large, batch)
         with timed("updates"):

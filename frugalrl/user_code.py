@@ -158,7 +158,7 @@ def have_changed(names: list[str]) -> str:
 # The user's modules that a script imports, found without running any of them
 
 # An unedited replay.py is a part of the library, so that an upgrade starts no run anew.
-SHIPPED_REPLAY = "8234607d8511cb04"  # its fingerprint, which a test keeps true
+SHIPPED_REPLAY = "0547a6623ca5f9fa"  # its fingerprint, which a test keeps true
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 _MODULE_AND_NAME = re.compile(r"\s*([^\W\d][\w.]*):[\w./-]+\s*")  # as in --env-id module:Name
 
@@ -239,10 +239,8 @@ def _is_shipped(place: str, file: Path) -> bool:
 
 # The files that the flags name, such as a data set or the source of --init-from
 
-MAX_INPUT_BYTES, MAX_INPUT_FILES = (
-    10**9,
-    10_000,
-)  # of one input; past the first, only sizes and names count
+MAX_INPUT_BYTES = 10**9  # of one input; past these, only sizes and names count
+MAX_INPUT_FILES = 10_000
 # Other runs may write into such a folder, and a key may be replaced.
 _OUTPUT_FOLDER = re.compile(r"(^|_)(logs?|logdir|out|outputs?|save|cache|te?mp|results?)(_|$)")
 _KEY_FILE = re.compile(r"(^|_)(key|token)_(file|path)$")

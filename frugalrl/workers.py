@@ -1,6 +1,5 @@
 """Who collects for a script's loop in this process: one actor, or several threads."""
 
-import contextvars
 import queue
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -75,8 +74,7 @@ class WorkerThreads:
         """Send each idle worker off with this state, and return the next result of any worker."""
         while self._idle and self._may_start_another():
             index = self._idle.popleft()
-            in_this_run = contextvars.copy_context().run
-            future = self._threads[index].submit(in_this_run, self._job, state, index)
+            future = self._threads[index].submit(self._job, state, index)
             future.add_done_callback(partial(self._note_finished, index))
         index, future = self._finished.get()
         self._idle.append(index)

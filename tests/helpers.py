@@ -21,7 +21,7 @@ from frugalrl.algorithm import Policy
 from frugalrl.checkpoint import Checkpoints
 from frugalrl.command_line import read_args
 from frugalrl.evaluate import evaluate_saved_model, run_episodes
-from frugalrl.serialize import Notes
+from frugalrl.model_file import Notes
 
 ROOT = Path(__file__).resolve().parent.parent
 ENVIRONMENT = {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}

@@ -15,12 +15,12 @@ import frugalrl
 # Each may import only what stands before it.
 ORDER = """
 credentials signals errors args files system devices terminal timing fingerprint migrate config
-user_code trust run_dir replay_disk replay_device serialize checkpoint init_from rollout logger
-envs.spec envs.atari envs.goals envs.wrappers envs.pickling envs.actions envs.observations envs.base
-envs.translate envs.envpool envs.single envs.gymnasium envs.subprocess envs.make envs.restore
-update algorithm workers evaluate memory jobs ray.connect ray.actors ray.sweep run command_line
-agent export sweep entry report.score_files report report.read report.group report.stats
-report.tables report.figures report.page report.write
+user_code trust run_dir replay_disk replay_device model_file serialize checkpoint init_from rollout
+logger envs.spec envs.atari envs.goals envs.wrappers envs.pickling envs.actions envs.observations
+envs.base envs.translate envs.envpool envs.single envs.gymnasium envs.subprocess envs.make
+envs.restore update algorithm workers evaluate memory jobs ray.connect ray.actors ray.sweep run
+command_line training_code agent export sweep entry report.score_files report report.read
+report.group report.stats report.tables report.figures report.page report.write
 """.split()  # noqa: SIM905
 UPWARDS = {
     ("args", "envs.make"),  # `Args` asks whether an id is Atari's, where its defaults differ
@@ -82,7 +82,10 @@ def test_every_public_name_is_there():
     ("program", "absent"),
     [
         ("import ddpg; ddpg.frugalrl.main", "ray frugalrl.ray frugalrl.sweep frugalrl.report"),
-        ("import report, frugalrl.report.write, frugalrl.envs.subprocess", "jax"),
+        (
+            "import frugalrl.report.write, frugalrl.envs.subprocess, frugalrl.training_code",
+            "jax",
+        ),
     ],
 )
 def test_what_is_not_needed_is_not_loaded_and_an_import_changes_nothing(program, absent):

@@ -306,10 +306,10 @@ class Group:
         sink: Any = type("Sink", (), {"write": lambda _, x: sizes.append(memoryview(x).nbytes)})()
         return _failure_of(self.envs[0].save, sink, {}) or sum(sizes)
 
-    def save(self, paths: list[Path], credentials: list[Credentials]) -> list[str | None]:
+    def save(self, paths: list[Path], secrets: list[Credentials]) -> list[str | None]:
         """For each, why it was not saved."""
         failures = []
-        for env, path, hidden in zip(self.envs, paths, credentials, strict=True):
+        for env, path, hidden in zip(self.envs, paths, secrets, strict=True):
             # For its owner alone: nobody can say what an object holds.
             with open(path, "wb", opener=functools.partial(os.open, mode=0o600)) as file:
                 failures.append(_failure_of(env.save, file, hidden))
@@ -317,13 +317,13 @@ class Group:
                 path.unlink()
         return failures
 
-    def load(self, paths: list[Path | None], credentials: list[Credentials]) -> list[str | None]:
+    def load(self, paths: list[Path | None], secrets: list[Credentials]) -> list[str | None]:
         """For each that has a file, why it was not loaded."""
         failures: list[str | None] = [None] * len(paths)
         for index, path in enumerate(paths):
             if path:
                 with path.open("rb") as file:
-                    failures[index] = _failure_of(self.envs[index].load, file, credentials[index])
+                    failures[index] = _failure_of(self.envs[index].load, file, secrets[index])
         return failures
 
     def statistics(self) -> wrappers.Statistics:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from frugalrl import errors, serialize, trust
+from frugalrl import errors, model_file, trust
 from frugalrl.args import AlgorithmArgs
 from frugalrl.checkpoint import OBJECTS, Progress, Saver
 from frugalrl.credentials import hidden
@@ -138,7 +138,7 @@ class SavedObjects:
         self._path: Path | None = None
 
     def save(self, path: Path) -> None:
-        arrays: dict[str, Any] = serialize.as_arrays(self._all_envs[0].statistics())
+        arrays: dict[str, Any] = model_file.as_arrays(self._all_envs[0].statistics())
         if self._is_wanted and not self.obstacle:
             path.with_suffix("").mkdir()
             for index, envs in enumerate(self._all_envs):
@@ -168,7 +168,7 @@ class SavedObjects:
                 if why := why or (None if all(files) else "it could not be saved"):
                     self._warn_once(f"new episodes start, and an environment is made anew: {why}")
                 goes_on = goes_on and not why and f"{index}/starts" in saved
-            envs.set_statistics(serialize.statistics_in(saved))
+            envs.set_statistics(model_file.statistics_in(saved))
         for index, envs in enumerate(self._all_envs if goes_on else []):
             own = {name: x for name, x in saved.items() if name.startswith(f"{index}/")}
             envs.go_on({name.partition("/")[2]: x for name, x in own.items()})

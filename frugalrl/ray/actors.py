@@ -51,7 +51,7 @@ def connection_for_actors(args: Any, capacity: float) -> AbstractContextManager[
 
 @dataclass
 class Arrivals:
-    """What an iteration brings from the actors. A chunk comes whole, in the first of its own."""
+    """What an iteration brings from the actors. A chunk comes whole, with its first step."""
 
     steps: int = 0
     episodes: list[Episode] = field(default_factory=list)

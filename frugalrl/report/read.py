@@ -235,9 +235,13 @@ def read_events(file: Path, notes: list[str]) -> list[Any]:
             for record in RawEventFileLoader(rest.name).Load():
                 found.append(Event.FromString(record))
                 start += len(record) + _FRAMING_BYTES
-            if not (following := _RECORD_START.search(content, start + 1)):
-                break  # at the end, or at a last record that is still being written
-            damaged.append(start)
+            following = _RECORD_START.search(content, start + 1)
+            length = int.from_bytes(content[start : start + 8], "little")
+            is_cut_off = start + length + _FRAMING_BYTES > len(content)  # as it is being written
+            if following or not is_cut_off:
+                damaged.append(start)
+            if not following:
+                break
             start = following.start()
     if damaged:
         notes.append(f"Left out what is damaged in {file}: the record at byte {_listed(damaged)}")

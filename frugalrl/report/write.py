@@ -101,7 +101,7 @@ _RAM_BYTES = 1e9  # for the libraries and the environments
 _PROGRAM = f"""\
 import sys
 sys.path.append({str(trust.HOME)!r})
-from frugalrl.entry import evaluate_with_training_code
+from frugalrl.training_code import evaluate_with_training_code
 evaluate_with_training_code()
 """
 
