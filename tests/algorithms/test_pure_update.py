@@ -8,10 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import parse, summary, train
-from trained import CASES, each_case, short_run
 
 import frugalrl
-from frugalrl.update import Calls, Update
+from frugalrl.update import Calls
 
 
 @frugalrl.jit_update
@@ -47,33 +46,8 @@ def test_only_a_run_counts_it_and_takes_the_old_states_memory():
     assert state["total"].is_deleted()
 
 
-@each_case
-def test_each_scripts_update_can_be_mapped_over_seeds_and_scanned(case, monkeypatch):
-    """They are only traced, as compiling would take long."""
-    (script, env, flags), calls, call = CASES[case], {}, Update.__call__
-
-    def noted(update, args, *given):
-        calls[update] = args, jax.eval_shape(lambda *given: given, *given)
-        return call(update, args, *given)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Update, "__call__", noted)
-        short_run(script, f"user_envs:{env}", flags)
-    args, (state, *rest) = calls[script.ALGORITHM.update]
-
-    def twice(state, *rest):
-        def once(state, _):
-            result = script.ALGORITHM.update(args, state, *rest)
-            return result[0] if type(result) is tuple else result, None
-
-        return jax.lax.scan(once, state, length=2)[0]
-
-    seeds = jax.tree.map(lambda x: jax.ShapeDtypeStruct((3, *x.shape), x.dtype), (state, *rest))
-    after = jax.eval_shape(jax.vmap(twice), *seeds)
-    assert jax.tree.map(jnp.shape, after) == jax.tree.map(jnp.shape, seeds[0])
-
-
 def test_a_run_trains_without_jit():
-    with jax.disable_jit():
+    # Without jit, each of the default generator's many small steps would be compiled by itself.
+    with jax.disable_jit(), jax.default_prng_impl("unsafe_rbg"):
         run = train("--total-timesteps 20", script=compiled_script)
     assert summary(run)["best_eval_return"] == pytest.approx(-((3 * 0.9**20) ** 2), abs=0.01)

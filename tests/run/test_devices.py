@@ -5,22 +5,17 @@ import platform
 import re
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import jax
-import jax.export
 import numpy as np
 import pytest
 from helpers import ROOT, parse
-from trained import CASES, short_run
 
 import frugalrl
 from frugalrl import UsageError, devices, system
-from frugalrl.algorithm import Policy, build_envs
 from frugalrl.args import learning_settings
-from frugalrl.update import Update
 
 
 @pytest.mark.parametrize(
@@ -96,37 +91,6 @@ def test_envpool_gets_a_thread_for_each_core_that_it_may_use():
             assert envs._config["num_threads"] == 1
     finally:
         os.sched_setaffinity(0, cores)
-
-
-@pytest.mark.parametrize(
-    ("case", "more"),
-    [*((case, "") for case in CASES), ("dqn", "--bfloat16"), ("a3c", "--bfloat16")],
-)
-def test_updates_and_policies_lower_for_cuda_with_no_call_to_the_host(case, more, monkeypatch):
-    (script, env, own), calls, call = CASES[case], {}, Update.__call__
-
-    def noted(update, args, *rest):
-        shapes = jax.eval_shape(lambda *given: given, *rest)
-        calls[update] = args, shapes
-        return call(update, args, *rest)
-
-    monkeypatch.setattr(Update, "__call__", noted)
-    short_run(script, f"user_envs:{env}", f"{own} {more}")
-    args, (state, *_) = calls[script.ALGORITHM.update]
-    with build_envs(script.make_envs, args, 2, 0) as envs:
-        policy, obs = Policy(script.ALGORITHM, args), envs.obs
-    programs = [
-        (partial(update.jitted.__wrapped__, args), shapes) for update, (_, shapes) in calls.items()
-    ]
-    programs.append((policy.act, (state.model, obs, jax.random.key(0), policy.init_carry(2))))
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    export = partial(jax.export.export, platforms=["cuda"])
-    modules = [export(jax.jit(function))(*given).mlir_module() for function, given in programs]
-    assert not any("callback" in module for module in modules)
-    # At either of these a GPU would wait for the host. A scan's length is known beforehand.
-    traced = "".join(str(jax.make_jaxpr(function)(*given)) for function, given in programs)
-    assert not re.search(r"\b(cond|while)\[", traced)
-    assert ["bf16" in modules[index] for index in (0, -1)] == [bool(more)] * 2
 
 
 def test_free_memory_is_what_the_card_has_left_beside_other_processes(monkeypatch):

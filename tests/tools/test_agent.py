@@ -8,50 +8,15 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
-import user_envs
-from helpers import ROOT, contents, edited_copy, evaluate, run_script, without_sample
-from trained import CASES, SMALL, each_case, env_of, masks_of, run_of, short_run
+from helpers import ROOT, contents, edited_copy, run_script, without_sample
+from trained import SMALL, env_of, masks_of, play, run_of, short_run
 
 import dqn_atari
 import frugalrl
 import ppo
 from frugalrl import UsageError
-from frugalrl.envs.base import hashed_seeds
-from frugalrl.evaluate import AFTERWARDS
 
 RELEASE = ROOT / "tests/fixtures/release_1"
-
-
-def play(agent, env, steps, seed=0, **options):
-    obs, info = env.reset(seed=seed)
-    actions = []
-    agent.reset()
-    for _ in range(steps):
-        actions += [*agent.act([obs], masks_of(info), **options)]
-        assert actions[-1] in env.action_space
-        obs, _, terminated, truncated, info = env.step(actions[-1])
-        if terminated or truncated:
-            obs, info = env.reset()
-            agent.reset()
-    return np.array(actions)
-
-
-@each_case
-def test_an_agent_acts_as_the_evaluation_does_or_greedily_or_by_sampling(case, monkeypatch):
-    run, (script, name, _) = run_of(case), CASES[case]
-    kind, evaluated = getattr(user_envs, name), []
-    with monkeypatch.context() as patch:
-        pay = kind.pay
-        patch.setattr(kind, "pay", lambda env, action: evaluated.append(action) or pay(env, action))
-        patch.setattr("frugalrl.evaluate.MAX_ENVS", 1)
-        evaluate("--evaluate run --eval-episodes 3", script)
-
-    agent, env, (seed,) = frugalrl.load(run), env_of(case), hashed_seeds((1, AFTERWARDS), 1)
-    np.testing.assert_array_equal(play(agent, env, 30, seed), evaluated)
-    assert len(np.unique(evaluated)) > 1
-    greedy, drawn = ([play(agent, env, 30, sample=x) for _ in range(2)] for x in (False, True))
-    np.testing.assert_array_equal(*greedy)
-    assert not np.array_equal(*drawn)
 
 
 @pytest.mark.parametrize("case", ["dqn", "ppo"])
@@ -145,11 +110,14 @@ def test_a_run_of_the_first_release_is_loaded_by_todays_script(name):
     own = frugalrl.load(run, trust_code=True)
     todays = frugalrl.load(run, script=ROOT / f"{name}.py", trust_code=True)
     np.testing.assert_allclose(play(own, env, 20), play(todays, env, 20), atol=1e-5)
-    plain = frugalrl.load(run, script=without_sample(ROOT / f"{name}.py"), trust_code=True)
+
+
+def test_a_policy_that_takes_no_sample_argument_is_not_asked_to_be_greedy():
+    plain = frugalrl.load(run_of("dqn"), script=without_sample(dqn_atari.__file__))
     with pytest.raises(UsageError, match="no `sample` argument"):
-        play(plain, env, 1, sample=False)
+        play(plain, env_of("dqn"), 1, sample=False)
 
 
 def test_a_run_on_envpool_acts_in_gymnasium():
-    agent = frugalrl.load(short_run(ppo, "CartPole-v1"), seed=3)
+    agent = frugalrl.load(short_run(ppo, "CartPole-v1", "--mlp-sizes"), seed=3)
     assert set(play(agent, gym.make("CartPole-v1"), 30)) == {0, 1}

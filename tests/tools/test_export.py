@@ -1,4 +1,4 @@
-"""--export, by the real converter and ONNX Runtime."""
+"""--export, by the real converter and ONNX Runtime. test_each_script.py exports each script."""
 
 import shutil
 from pathlib import Path
@@ -7,53 +7,27 @@ import numpy as np
 import onnxruntime
 import pytest
 from helpers import ROOT, edited_copy, run_script, without_sample
-from trained import CASES, each_case, env_of, masks_of, run_of
+from trained import short_run
+from user_envs import Lopsided
 
+import ddpg
 import frugalrl
 from frugalrl import export
 
 
-def value_of(name, obs, info, agent):
-    if name == "action_mask":
-        return np.hstack(info[name])
-    if name == "camera" and agent.obs[name].ndim == 5:
-        return agent.obs[name][-1]  # the file takes frames that are resized and stacked
-    for key in name.split(".") if name != "observation" else []:
-        obs = obs[int(key) if key.isdecimal() else key]
-    return obs
-
-
-@each_case
-def test_the_file_acts_as_the_loaded_agent(case, capsys):
-    run = run_of(case)
-    run_script(CASES[case][0].__file__, "--evaluate run --export out/policy.onnx")
-    assert "Wrote out/policy.onnx" in capsys.readouterr().out
-    session, agent = onnxruntime.InferenceSession("out/policy.onnx"), frugalrl.load(run)
-    names = {each.name for each in session.get_inputs()}
-    assert ("carry" in names) == (case == "ppo")
-    memory = {"carry": np.full((3, 2, 8), 9, np.float32)} if case == "ppo" else {}
-
-    env, all_actions = env_of(case), []
-    obs, info = env.reset(seed=5)
-    for step in range(25):
-        (wanted,) = agent.act([obs], masks_of(info), sample=False)
-        inputs = {
-            name: np.array([value_of(name, obs, info, agent)] * 3)
-            for name in names - {"carry", "episode_start"}
-        }
-        starts = {"episode_start": np.full(3, step % 10 == 0)} if memory else {}
-        actions, *carries = session.run(None, inputs | memory | starts)
-        assert (actions.dtype, actions.shape[1:]) == (wanted.dtype, wanted.shape)
-        np.testing.assert_allclose(actions, [wanted] * 3, atol=1e-4, rtol=0)
-        if memory:
-            (memory["carry"],) = carries
-            np.testing.assert_allclose(memory["carry"][:1], agent.carry, atol=1e-4, rtol=0)
-        all_actions.append(wanted)
-        obs, _, is_over, _, info = env.step(wanted)
-        if is_over:
-            obs, info = env.reset()
-            agent.reset()
-    assert len(np.unique(all_actions, axis=0)) > 1
+def test_a_flattened_observation_goes_in_as_its_parts():
+    run = short_run(ddpg, "user_envs:Lopsided", "--no-structured-obs --total-timesteps 8")
+    run_script(ddpg.__file__, "--evaluate run --export policy.onnx")
+    obs, _ = Lopsided().reset(seed=5)
+    parts = {
+        "cells": obs["cells"],
+        "pair.0": obs["pair"][0],
+        "pair.1": obs["pair"][1],
+        "switches": obs["switches"],
+    }
+    inputs = {name: np.array([part]) for name, part in parts.items()}
+    (actions,) = onnxruntime.InferenceSession("policy.onnx").run(None, inputs)
+    np.testing.assert_allclose(actions, frugalrl.load(run).act([obs]), atol=1e-4, rtol=0)
 
 
 def test_what_cannot_be_exported_is_refused_and_writes_nothing(capsys, monkeypatch):
