@@ -1,9 +1,8 @@
 """Edits that researchers make to a copy of a script, in each script that they apply to."""
 
-import importlib.util
+import importlib
 import json
 import shutil
-import sys
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -23,6 +22,9 @@ from helpers import (
     stopped_at,
     summary,
 )
+from trained import imported, run_main
+
+import ddpg
 
 RELEASE = ROOT / "tests/fixtures/release_1"
 COMMANDS = json.loads((RELEASE / "commands.json").read_text())  # of 480 steps
@@ -31,6 +33,8 @@ COMMANDS["a3c_pseudocount"] += " --num-workers 1"
 COMMANDS["dqn_atari"] += " --env-id tiny_envs:GreyScreen-v0 --learning-starts 100"
 COMMANDS["a3c_pseudocount"] += " --env-id tiny_envs:GreyScreen-v0 --num-envs 4"
 COMMANDS["sbeed"] += " --env-id tiny_envs:Aim-v0"
+for name in ("dqn_atari", "a3c_pseudocount", "ddpg", "sbeed"):
+    COMMANDS[name] += " --hidden-sizes"  # none, which leaves less to compile for each copy
 COMMANDS["ppo"] = (
     "--env-id tiny_envs:GreyScreen-v0 --conv-channels 4 --conv-kernels 4 --conv-strides 4 "
     "--hidden-sizes 8 --num-envs 4 --num-steps 16 --total-timesteps 480 --eval-interval 240 "
@@ -42,11 +46,15 @@ LOOP = "saves when it is time to\n"
 END_OF_ROUND = '\n\nif __name__ == "__main__":'
 A_FIELD = 'All of it is in the checkpoints."""\n\n'
 
-# The library treats these as it does one of the others.
-ALIKE = ("ppo_continuous", "td3", "sac", "sbeed")
-each_script = pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in ALIKE)) for name in COMMANDS]
-)
+
+def each_of(names, quick=("ddpg",)):
+    """The library treats the others as it does one of the quick ones, so they count as slow."""
+    cases = [pytest.param(name, marks=[pytest.mark.slow] * (name not in quick)) for name in names]
+    return pytest.mark.parametrize("name", cases)
+
+
+each_script = each_of(COMMANDS)
+with_actors_and_with_workers = each_of(COMMANDS, quick=("ddpg", "a3c_pseudocount"))
 
 
 def copy_of(name, *edits):
@@ -59,14 +67,6 @@ def at_start_of_round(*lines):
 
 def at_end_of_round(*lines):
     return END_OF_ROUND, "".join(f"            {line}\n" for line in lines) + END_OF_ROUND
-
-
-def loaded(path):
-    """As a module, which several runs can use with one compilation."""
-    spec = importlib.util.spec_from_file_location("edited_copy", path)
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
 
 
 def train(script, name, flags="", run_dir="run"):
@@ -84,9 +84,9 @@ def refusal(script, name, capsys):
     return capsys.readouterr().err
 
 
-@each_script
+@with_actors_and_with_workers
 def test_a_break_ends_the_run_well_with_the_newest_state(name, capsys):
-    script = loaded(copy_of(name, at_end_of_round("if run.step == LAST:", "    break")))
+    script = imported(copy_of(name, at_end_of_round("if run.step == LAST:", "    break")))
     script.LAST = None
     with stopped_at(320):
         train(script, name)
@@ -159,9 +159,9 @@ def with_actor_field(name, value, use=""):
     )
 
 
-@each_script
+@with_actors_and_with_workers
 def test_an_actors_none_nested_object_and_deque_come_back(name):
-    script = loaded(with_actor_field(name, "Memories()", ".note(envs.obs)"))
+    script = imported(with_actor_field(name, "Memories()", ".note(envs.obs)"))
     train(script, name).rename("straight")
     Path("noted").rename("noted straight")
     with stopped_at(320):
@@ -170,7 +170,7 @@ def test_an_actors_none_nested_object_and_deque_come_back(name):
     assert Path("noted").read_text() == Path("noted straight").read_text()
 
 
-@each_script
+@with_actors_and_with_workers
 def test_what_cannot_be_saved_is_refused_at_the_start_by_name(name, capsys):
     script = with_actor_field(name, "{'guard': __import__('threading').Lock()}")
     assert ".extra['guard'] cannot be saved" in refusal(script, name, capsys)
@@ -206,7 +206,7 @@ def test_scalars_of_any_kind_and_nan_diagnostics_are_logged(name):
             "run.log({f'{key}_now': value for key, value in values.items()}, average=False)",
         ),
     )
-    script = loaded(script)
+    script = imported(script)
     with stopped_at(300):
         train(script, name)
     row = rows(train(script, name), "a/jax")[-1]
@@ -229,7 +229,7 @@ def test_a_value_that_is_no_number_and_a_nan_loss_are_named(capsys):
     assert "my/rnd_loss is nan" in capsys.readouterr().err
 
 
-@each_script
+@each_of(COMMANDS, quick=("dqn_atari",))
 def test_evaluations_videos_and_saved_models_use_the_scripts_environments(name, capsys):
     """Another size of observation would fit no network, had one of them gone around it."""
     pictures = "--env-id tiny_envs:Catch-v0" * (name in ("dqn_atari", "a3c_pseudocount", "ppo"))
@@ -239,16 +239,17 @@ def test_evaluations_videos_and_saved_models_use_the_scripts_environments(name, 
         "    return plain_envs(args, **options).map_obs(lambda obs: np.tile(obs, 2))\n\n\n"
         "def plain_envs("
     )
-    run = train(copy_of(name, ("def make_envs(", doubled)), name, flags)
+    script = imported(copy_of(name, ("def make_envs(", doubled)))
+    run = train(script, name, flags)
     assert len(column(run, "eval/episodic_return")) == len(list(run.glob("videos/*"))) == 2
-    run_script("mine.py", f"--evaluate {run} --eval-episodes 3")
+    run_main(script, f"--evaluate {run} --eval-episodes 3")
     assert len(json.loads(capsys.readouterr().out.splitlines()[-1])["returns"]) == 3
     with pytest.raises(SystemExit, match="2"):
         run_script(ROOT / f"{name}.py", f"--evaluate {run}")
     assert "does not fit this network" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", WITH_REPLAY)
+@each_of(WITH_REPLAY, quick=("dqn_atari", "sbeed"))
 def test_one_more_column_is_stored_sampled_and_saved(name):
     collect = (
         "def collect(args, envs, model, actor, step):\n"
@@ -263,7 +264,7 @@ def test_one_more_column_is_stored_sampled_and_saved(name):
         ("        seed=args.seed,\n", "seed=1, columns={'number': frugalrl.ArraySpec((), int)}\n"),
         ("                run.log(metrics)\n", f"                {check}\n"),
     )
-    script = loaded(script)
+    script = imported(script)
     with stopped_at(320):
         train(script, name)
     before = summary("run")["updates"]
@@ -276,18 +277,19 @@ def test_a_column_that_the_replay_lacks_is_named():
         train(copy_of("ddpg", edit), "ddpg")
 
 
-@pytest.mark.parametrize(
-    ("name", "target", "online"),
-    [
-        ("dqn_atari", "target_params", "state.model.params"),
-        ("ddpg", "target_params", "state.model.params"),
-        ("td3", "target_q_params", "state.q_params"),
-        ("sac", "target_q_params", "state.q_params"),
-    ],
-)
-def test_target_weights_may_share_arrays_with_the_online_ones(name, target, online):
+TARGET_AND_ONLINE = {
+    "dqn_atari": ("target_params", "state.model.params"),
+    "ddpg": ("target_params", "state.model.params"),
+    "td3": ("target_q_params", "state.q_params"),
+    "sac": ("target_q_params", "state.q_params"),
+}
+
+
+@each_of(TARGET_AND_ONLINE)
+def test_target_weights_may_share_arrays_with_the_online_ones(name):
+    target, online = TARGET_AND_ONLINE[name]
     edit = at_start_of_round(f"state = state.replace({target}=share({online}))")
-    script, digests = loaded(copy_of(name, edit)), set()
+    script, digests = imported(copy_of(name, edit)), set()
     for share in (
         partial(jax.tree.map, jnp.copy),
         lambda x: x,
@@ -308,7 +310,7 @@ def test_reading_a_state_that_an_update_has_taken_says_what_to_do():
     assert "make it a field of State" in " ".join(failure.value.__notes__)
 
 
-@pytest.mark.parametrize("name", ["dqn_atari", "ddpg", "td3", "sac"])
+@each_of(["dqn_atari", "ddpg", "td3", "sac"])
 def test_priorities_are_applied_with_no_further_collection(name):
     collect = "replay.add_steps(actors.collect(state.model))"
     script = copy_of(
@@ -321,7 +323,7 @@ def test_priorities_are_applied_with_no_further_collection(name):
 
 @each_script
 def test_a_plan_and_an_evaluation_never_enter_train(name, capsys):
-    run = train(ROOT / f"{name}.py", name, "--total-timesteps 64")
+    run = train(importlib.import_module(name), name, "--total-timesteps 64")
     script = copy_of(name, ("def train(args: Args) -> None:\n", "def train(args):\n    1 / 0\n"))
     train(script, name, "--dry-run", "other")
     assert "gradients and activations" in capsys.readouterr().out
@@ -332,11 +334,11 @@ def test_a_plan_and_an_evaluation_never_enter_train(name, capsys):
 def test_the_state_the_stores_and_the_actors_may_come_in_any_order():
     state = "        state = run.state(init_state)  # new, or from the checkpoint\n"
     loop = "\n        while run.keep_going"
-    script = copy_of("td3", (state, "        print(run.dir)\n"), (loop, state + loop))
+    script = imported(copy_of("ddpg", (state, "        print(run.dir)\n"), (loop, state + loop)))
     with stopped_at(320):
-        train(script, "td3")
-    straight = train(ROOT / "td3.py", "td3", run_dir="straight")
-    assert summary(train(script, "td3"))["state_digest"] == summary(straight)["state_digest"]
+        train(script, "ddpg")
+    straight = train(ddpg, "ddpg", run_dir="straight")
+    assert summary(train(script, "ddpg"))["state_digest"] == summary(straight)["state_digest"]
 
 
 def test_an_update_with_another_argument_still_trains():

@@ -20,7 +20,7 @@ SCRIPTS = [path for path in ROOT.glob("*.py") if "frugalrl.main(" in read(path)]
 FLAG = r"(?<![\w-])--[a-z][a-z0-9-]*"
 PONG = (
     "--env-id PongNoFrameskip-v4 --preset laptop --buffer-size 100 --total-timesteps 8 "
-    "--eval-episodes 0"
+    "--eval-episodes 0 --conv-channels 1 1 --hidden-sizes --no-dueling"
 )
 
 
@@ -42,7 +42,7 @@ def test_the_page_on_using_a_policy_runs():
     page = read("docs/using-a-policy.md")
     run_script(ROOT / "dqn_atari.py", f"{PONG} --run-dir runs/pong")
     for script, flags in commands(page):
-        run_script(script, flags.replace("20000", "16 --eval-episodes 0"))
+        run_script(script, flags.replace("20000", "16 --eval-episodes 0 --mlp-sizes"))
     loop, atari, onnx = {}, {}, {}
     for example, names in zip(blocks(page, "python"), (loop, atari, onnx), strict=True):
         exec(example.replace("1000", "50"), names)

@@ -1,13 +1,15 @@
 """Each recipe of docs/make-it-yours.md, with its own edits and commands, and a stop on the way."""
 
+import importlib
 import re
 import shutil
 from pathlib import Path
 
 import numpy as np
 from diffs import patched
-from helpers import ROOT, checkpoints, column, contents, rows, run_script, stopped_at, summary
+from helpers import ROOT, checkpoints, column, contents, rows, stopped_at, summary
 from pages import blocks, commands, section
+from trained import imported, run_main
 
 from frugalrl import ArraySpec
 from replay import Replay
@@ -17,19 +19,22 @@ RECIPES = dict(recipe.split("\n", 1) for recipe in PAGE.split("\n### ")[1:])
 
 
 def commands_of(title):
-    """Make the copy, and return each command as a script and its flags."""
+    """Make the copy, and return each command as an imported script and its flags."""
     original, copy = re.search(r"Copy `(\w+\.py)` to `(\w+\.py)`", RECIPES[title]).groups()
     source = (ROOT / original).read_text()
     for diff in blocks(RECIPES[title], "diff"):
         source = patched(source, diff)
     Path(copy).write_text(source)
-    return commands(RECIPES[title])
+    return [
+        (imported(name) if name == copy else importlib.import_module(name.stem), flags)
+        for name, flags in commands(RECIPES[title])
+    ]
 
 
-def with_a_stop(step, script, flags):
+def with_a_stop(step, script, flags, eval_episodes=0):
     with stopped_at(step):
-        run_script(script, flags)
-    run_script(script, flags)
+        run_main(script, f"{flags} --eval-episodes {eval_episodes}")
+    run_main(script, f"{flags} --eval-episodes {eval_episodes}")
     run = Path(flags.split()[-1])
     assert column(run, "charts/restarts") == [1]
     assert summary(run)["finished"]
@@ -50,7 +55,7 @@ def test_recipe_stop_at_a_score(capsys):
     returns = column(run, "charts/episodic_return")
     assert np.mean(returns[-20:]) >= -900 > np.mean(returns[-36:-16])
     assert checkpoints(run)[0].step == summary(run)["global_step"] < 200_000
-    run_script(*command)
+    run_main(*command)
     assert "already finished" in capsys.readouterr().out
 
 
@@ -64,7 +69,7 @@ def test_recipe_reward_bonus():
         assert np.array_equal(last[name], stopped[name]) == name.startswith("random")
     assert last["predictor_opt_state/0/count"] == summary(run)["updates"] == 625
 
-    run_script(
+    run_main(
         script, f"{flags} --total-timesteps 2000 --bonus-scale 1e4 --eval-episodes 0 --run-dir rich"
     )
     assert column("rich", "losses/td_loss")[0] > 10 * column(run, "losses/td_loss")[0]
@@ -82,7 +87,7 @@ def test_recipe_one_more_column():
 
 
 def test_recipe_noisy_layers():
-    run = with_a_stop(2000, *commands_of("Noisy layers in DQN")[0])
+    run = with_a_stop(2000, *commands_of("Noisy layers in DQN")[0], eval_episodes=10)
     assert set(column(run, "charts/epsilon")) == {0}
     assert summary(run)["best_eval_return"] >= 0.6  # random actions score -0.6
     sigmas = saved_state(checkpoints(run)[0])["model/params/params/NoisyDense_0/Dense_1/kernel"]
@@ -91,17 +96,20 @@ def test_recipe_noisy_layers():
 
 def test_recipe_training_from_a_stored_replay():
     collecting, (script, flags) = commands_of("Training from a stored replay")
-    run_script(collecting[0], f"{collecting[1]} --eval-episodes 0")
+    run_main(collecting[0], f"{collecting[1]} --eval-episodes 0")
     before = contents("runs/random")
-    run_script(script, f"{flags} --eval-episodes 0 --run-dir straight")
-    with stopped_at(4000):
-        run_script(script, flags)
+    with stopped_at(1000):
+        run_main(script, f"{flags} --run-dir straight")
+    with stopped_at(500):
+        run_main(script, flags)
     assert contents("runs/random") == before
     shutil.rmtree("runs/random")
-    run_script(script, flags)
-
+    with stopped_at(1000):
+        run_main(script, flags)
     run = "runs/offline"
+    assert summary(run)["state_digest"] == summary("straight")["state_digest"]
+
+    run_main(script, f"{flags} --eval-episodes 4")
     assert not rows(run, "charts/episodic_return")
     assert set(column(run, "replay/size")) == {5000}
     assert summary(run)["best_eval_return"] > 100  # the data's actions score 22
-    assert summary(run)["state_digest"] == summary("straight")["state_digest"]
