@@ -9,11 +9,12 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 import pytest
-from helpers import column, contents, evaluate, parse, rows, summary, train, train_until
+from helpers import column, contents, evaluate, rows, summary, train, train_until
 from tiny_envs import Catch
 
 import a3c_pseudocount as a3c
-from frugalrl import ArraySpec, Spec, TrainingRun, UsageError, serialize
+import frugalrl
+from frugalrl import TrainingRun, UsageError, serialize
 
 SMALL = "--conv-channels 8 --conv-kernels 4 --conv-strides 4 --hidden-sizes 32 --eval-episodes 4"
 CATCH = f"--env-id tiny_envs:Catch-v0 {SMALL}"
@@ -36,7 +37,7 @@ def workers(monkeypatch):
 
 def test_four_workers_learn_to_catch_without_compiling_for_histories(capsys):
     compiled = a3c.gradients.jitted._cache_size()
-    run = train(f"{CATCH} --total-timesteps 24000 --learning-rate 3e-3", script=a3c)
+    run = train(f"{CATCH} --total-timesteps 20000 --learning-rate 3e-3", script=a3c)
     assert a3c.gradients.jitted._cache_size() == compiled + 1
     scores = column(run, "charts/episodic_return")
     assert set(scores) == {-1, 1}  # no bonus in them
@@ -54,8 +55,8 @@ def test_self_imitation_alone_learns_to_catch(monkeypatch):
         return jax.tree.map(np.zeros_like, state.model.params), {}
 
     monkeypatch.setattr(a3c, "gradients", no_gradients)
-    more = "--self-imitation --bonus-beta 0 --buffer-size 2000 --learning-rate 3e-3 --num-workers 1"
-    run = train(f"{CATCH} {more} --total-timesteps 24000", script=a3c)
+    more = "--self-imitation --bonus-beta 0 --buffer-size 2000 --learning-rate 5e-3 --num-workers 1"
+    run = train(f"{CATCH} {more} --total-timesteps 14000", script=a3c)
     scores = column(run, "charts/episodic_return")
     assert np.mean(scores[:100]) < -0.3 < 0.5 < np.mean(scores[-200:])
 
@@ -75,7 +76,7 @@ def test_workers_step_at_the_same_time(monkeypatch):
 
 
 def test_one_worker_is_never_stale_and_a_seed_gives_the_same_run():
-    flags = f"{CATCH} --num-workers 1 --total-timesteps 800"
+    flags = f"{CATCH} --num-workers 1 --total-timesteps 400"
     runs = [train(flags + more, f"run{i}", a3c) for i, more in enumerate(["", "", " --seed 2"])]
     first, again, other = (summary(run)["state_digest"] for run in runs)
     assert first == again != other
@@ -133,10 +134,7 @@ def test_checkpoints_and_evaluations_find_all_workers_at_rest(monkeypatch, worke
 def test_a_time_limit_is_not_death():
     more = "--gamma 0.9 --history-length 0 --learning-rate 0.02 --total-timesteps 16000"
     run = train(f"--env-id tiny_envs:Const-v0 {FLAT} --max-episode-steps 7 {more}", script=a3c)
-    obs = np.ones((1, 1), np.float32)
-    spec = Spec(ArraySpec((1,)), obs, ArraySpec((), np.int32), 2, None)
-    untrained = a3c.init_state(parse(f"--evaluate {run}", a3c), spec).model
-    value = serialize.load_tree(run / "best_model.npz", untrained).outputs(obs)[1]
+    value = frugalrl.load(run).model.outputs(np.ones((1, 1), np.float32))[1]
     assert value == pytest.approx([10], rel=0.03)
 
 

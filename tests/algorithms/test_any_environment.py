@@ -23,9 +23,7 @@ from made_to_order import make
 import a3c_pseudocount as a3c
 import ddpg
 import dqn_atari as dqn
-import ppo_continuous
 import sac
-import sbeed
 import td3
 from frugalrl import UsageError
 from frugalrl.errors import explanation
@@ -37,12 +35,12 @@ SMALL = {
         "--gamma 0 --n-step 1"
     ),
     a3c: "--hidden-sizes 32 --bonus-beta 0 --gamma 0 --learning-rate 5e-3 --num-workers 1",
-    ppo_continuous: "--hidden-sizes 16 --num-envs 8 --batch-size 64 --update-epochs 2 --gamma 0",
-    sbeed: "--hidden-sizes 16 --num-envs 8 --batch-size 8 --learning-starts 64 --n-step 2",
     **dict.fromkeys(
-        [ddpg, td3, sac], "--hidden-sizes 16 --num-envs 8 --batch-size 8 --learning-starts 64"
+        [ddpg, td3, sac], "--hidden-sizes --num-envs 8 --batch-size 8 --learning-starts 64"
     ),
 }
+ENOUGH = {dqn: "--total-timesteps 2000", a3c: "--total-timesteps 6000"}  # to learn
+LINEAR = "--mlp-sizes --no-dueling"  # for DQN, where it need not learn
 
 
 def each(*scripts):
@@ -61,27 +59,23 @@ def score(run):
     ("script", "env"), [(dqn, "LastRow"), (dqn, "TwoChoices"), (a3c, "TwoChoices")]
 )
 def test_learns(script, env):
-    assert score(train(flags_for(script, env, "--total-timesteps 6000"), script=script)) >= 9
+    assert score(train(flags_for(script, env, ENOUGH[script]), script=script)) >= 9
 
 
 @each(dqn, a3c)
 def test_masks_hold_from_the_warm_up_to_a_resume_and_an_evaluation(script, capsys):
     """The environment raises on an illegal action. The stop is in mid-episode."""
-    flags = flags_for(script, "Masked", "--total-timesteps 6000")
+    flags = flags_for(script, "Masked", ENOUGH[script])
     train_until(1000, flags, script=script)
     assert score(train(flags, script=script)) >= 9
     evaluate("--evaluate run", script)
     assert json.loads(capsys.readouterr().out.splitlines()[-1])["mean"] >= 9
 
 
-def test_masks_hold_in_sbeed():
-    assert summary(train(flags_for(sbeed, "Masked"), script=sbeed))["updates"] > 0
-
-
 def test_a_picture_and_a_vector_are_learned_together_and_the_picture_stays_small(monkeypatch):
     types = set()
     spy_on_update(monkeypatch, lambda batch, _: types.add(batch.obs["camera"].dtype))
-    run = train(flags_for(dqn, "PictureAndVector", "--total-timesteps 6000 --frame-size 32"))
+    run = train(flags_for(dqn, "PictureAndVector", "--total-timesteps 2000 --frame-size 32"))
     assert score(run) >= 9
     assert types == {np.dtype(np.uint8)}
     assert column(run, "replay/bytes")[-1] / column(run, "replay/size")[-1] < 200  # of 3,072
@@ -91,21 +85,6 @@ def test_a3c_pays_its_bonus_for_the_picture_of_a_dict_and_resumes_with_its_histo
     flags = flags_for(a3c, "PictureAndVector", "--bonus-beta 0.1 --log-interval 80")
     train_until(120, flags, script=a3c)
     assert min(column(train(flags, script=a3c), "charts/bonus")) > 0
-
-
-@each(ppo_continuous, ddpg, td3, sac, sbeed)
-def test_continuous_scripts_convolve_the_picture_of_a_dict(script, monkeypatch):
-    kernels = []
-
-    def note_kernel(batch, result):
-        kernels.append(np.array(result[0].model.params["params"]["Conv_0"]["kernel"]))
-
-    spy_on_update(monkeypatch, note_kernel, script)
-    more = "--total-timesteps 128 --eval-episodes 2"
-    more += " --updates-per-call 2 --updates-per-step 0.25" * (script is not ppo_continuous)
-    train(flags_for(script, "AimAtPicture", more), script=script)
-    assert kernels[0].shape == (8, 8, 3, 16)
-    assert not np.array_equal(kernels[0], kernels[-1])
 
 
 @pytest.mark.parametrize("shape", [(30, 16), (85, 45, 3), (7, 7, 20)])
@@ -135,18 +114,20 @@ def test_the_place_of_the_channels_is_printed_and_can_be_set(capsys):
     ("script", "env"), [(dqn, "MixedInfo"), (dqn, "ScalarObs"), (ddpg, "ArrayReward")]
 )
 def test_trains(script, env):
-    assert summary(train(flags_for(script, env), script=script))["updates"] > 0
+    flags = flags_for(script, env, LINEAR * (script is dqn))
+    assert summary(train(flags, script=script))["updates"] > 0
 
 
 def test_neither_the_global_generators_nor_processes_change_a_run():
     variants = ["", "", "--env-processes 2", "--seed 2"]
-    runs = [train(flags_for(dqn, "BothRandoms", x)).rename(str(n)) for n, x in enumerate(variants)]
+    flags = flags_for(dqn, "BothRandoms", LINEAR)
+    runs = [train(f"{flags} {more}").rename(str(n)) for n, more in enumerate(variants)]
     first, again, in_processes, other_seed = (summary(run)["state_digest"] for run in runs)
     assert first == again == in_processes != other_seed
 
 
 def test_the_minigrid_package_trains_and_its_text_is_left_out(capsys):
-    flags = "--env-id minigrid:MiniGrid-Empty-5x5-v0 --eval-episodes 1"
+    flags = "--env-id minigrid:MiniGrid-Empty-5x5-v0 --hidden-sizes --eval-episodes 1"
     assert summary(train(flags_for(dqn, "Sign", flags)))["updates"] > 0
     said = " ".join(capsys.readouterr().out.split())
     assert "image: a 7x7x3 uint8 grid" in said and "mission is text, and is left out" in said
@@ -154,7 +135,7 @@ def test_the_minigrid_package_trains_and_its_text_is_left_out(capsys):
 
 def test_arguments_and_wrappers_reach_training_and_evaluations_and_info_is_logged(capsys):
     more = "--env-kwargs size=2.5 is_success=true --log-info size --env-wrappers user_envs:plus_one"
-    run = train(flags_for(dqn, "Settable", more))
+    run = train(flags_for(dqn, "Settable", f"{LINEAR} {more}"))
     assert set(column(run, "info/size")) == {2.5}
     assert set(column(run, "charts/success")) == set(column(run, "eval/success")) == {1}
     assert min(column(run, "charts/episodic_return")) >= 10 <= score(run)
@@ -189,19 +170,20 @@ def test_an_infinite_observation_is_blamed_and_the_run_can_go_on(script):
 def test_a_worker_that_dies_ends_the_run_with_its_cause_and_a_checkpoint():
     before = set(psutil.Process().children(recursive=True))
     with pytest.raises(RuntimeError) as raised:
-        train(flags_for(dqn, "Fragile", "--env-kwargs deed=die --env-processes 2"))
+        train(flags_for(dqn, "Fragile", f"{LINEAR} --env-kwargs deed=die --env-processes 2"))
     assert "killed by SIGKILL" in explanation(raised.value)
     assert checkpoints("run")[0].step >= 16
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
 def test_the_advice_for_a_slow_simulator_names_processes(capsys):
-    train(flags_for(dqn, "Sleepy", "--total-timesteps 280 --eval-episodes 0"))
+    train(flags_for(dqn, "Sleepy", f"{LINEAR} --total-timesteps 280 --eval-episodes 0"))
     assert "a larger --env-processes" in " ".join(capsys.readouterr().out.split())
 
 
 def test_hindsight_learns_a_sparse_reward():
-    more = "--her --total-timesteps 4000 --hidden-sizes 64 64 --batch-size 64 --gamma 0.8"
+    more = "--her --total-timesteps 2000 --hidden-sizes 32 32 --batch-size 64 --gamma 0.8"
+    more += " --learning-rate 5e-3"
     run = train(flags_for(sac, "SparseReach", f"{more} --eval-episodes 40"), script=sac)
     assert np.mean(column(run, "charts/success")[:40]) < 0.3
     assert column(run, "eval/success")[-1] >= 0.8

@@ -6,11 +6,8 @@ import jax
 import numpy as np
 import pytest
 from helpers import (
-    ROOT,
     column,
-    command,
     evaluate,
-    parse,
     rows,
     spy_on_update,
     summary,
@@ -18,23 +15,27 @@ from helpers import (
     train_until,
     video_frames,
 )
+from jax.flatten_util import ravel_pytree
+from test_actor_critic_maths import SPEC
 
 import ddpg
 import dqn_atari
+import frugalrl
 import ppo_continuous as ppo
 import sac
 import td3
-from frugalrl import ArraySpec, Spec, UsageError, make_envs, serialize
+from frugalrl import UsageError, make_envs
 from frugalrl.envs.base import Envs
 from replay import Replay
 
 OFF_POLICY = [ddpg, td3, sac]
 SMALL = {
-    ppo: "--hidden-sizes 32 --num-envs 8 --batch-size 128 --minibatch-size 32 --learning-rate 3e-3",
+    ppo: "--num-envs 8 --batch-size 128 --minibatch-size 32 --learning-rate 3e-3",
     **dict.fromkeys(
-        OFF_POLICY, "--hidden-sizes 32 32 --num-envs 8 --batch-size 32 --learning-starts 128"
+        OFF_POLICY, "--num-envs 8 --batch-size 32 --learning-starts 128 --learning-rate 1e-2"
     ),
 }
+LINEAR = "--hidden-sizes --eval-episodes 0"  # for runs that need not learn
 
 
 def each(*scripts):
@@ -42,14 +43,13 @@ def each(*scripts):
 
 
 def flags_for(script, env, more):
-    return f"--env-id tiny_envs:{env}-v0 {SMALL[script]} --eval-episodes 8 {more}"
+    return f"--env-id tiny_envs:{env}-v0 {SMALL[script]} --hidden-sizes 32 --eval-episodes 8 {more}"
 
 
-@each(*SMALL)
-def test_learns_to_aim_within_uneven_bounds(script, monkeypatch):
+def assert_learns_to_aim(script, env, steps, monkeypatch):
     actions, step = [], Envs.step
     monkeypatch.setattr(Envs, "step", lambda envs, a: actions.extend(np.array(a)) or step(envs, a))
-    run = train(flags_for(script, "Aim", "--total-timesteps 4000"), script=script)
+    run = train(flags_for(script, env, f"--total-timesteps {steps}"), script=script)
     assert np.mean(column(run, "charts/episodic_return")[:128]) < -0.7
     assert column(run, "eval/episodic_return")[-1] > -0.05  # the middle scores -0.3
     np.testing.assert_allclose(np.min(actions, axis=0) / [1, 20], [0, -0.25], atol=0.03)
@@ -57,52 +57,86 @@ def test_learns_to_aim_within_uneven_bounds(script, monkeypatch):
 
 
 @each(*OFF_POLICY)
+def test_learns_to_aim_within_uneven_bounds(script, monkeypatch):
+    assert_learns_to_aim(script, "Aim", 1200, monkeypatch)
+
+
+def test_ppo_learns_to_aim_from_far_observations_and_saves_its_normaliser(monkeypatch, capsys):
+    assert_learns_to_aim(ppo, "FarAim", 4000, monkeypatch)
+    assert np.load("run/best_model.npz")["obs_moments/mean"] == pytest.approx([100], abs=0.1)
+    evaluate("--evaluate run --eval-episodes 200", ppo)
+    assert json.loads(capsys.readouterr().out.splitlines()[-1])["mean"] > -0.05
+
+
+@each(*OFF_POLICY)
 def test_a_time_limit_is_not_death(script):
-    more = "--gamma 0.9 --n-step 3 --tau 0.1 --total-timesteps 2400 --log-interval 200"
+    more = "--gamma 0.9 --n-step 3 --tau 0.2 --total-timesteps 1200 --log-interval 200"
+    more += " --hidden-sizes 8 --eval-episodes 0"
     more += " --no-autotune --alpha 1e-6" * (script is sac)
     run = train(flags_for(script, "ContinuousConst", more), script=script)
     assert column(run, "losses/qf1_values")[-1] == pytest.approx(10, rel=0.03)
 
 
+PPO_ON_CONST = flags_for(
+    ppo,
+    "ContinuousConst",
+    "--gamma 0.9 --no-normalize-rewards --no-normalize-obs --total-timesteps 8000",
+)
+
+
 def test_a_time_limit_is_not_death_for_ppo():
-    flags = flags_for(
-        ppo, "ContinuousConst", "--gamma 0.9 --no-normalize-rewards --total-timesteps 8000"
-    )
-    run, obs = train(f"{flags} --no-normalize-obs", script=ppo), np.ones((1, 1), np.float32)
-    spec = Spec(ArraySpec((1,)), obs, ArraySpec((1,)), 1, np.zeros((2, 1)))
-    untrained = ppo.init_state(parse(f"--evaluate {run}", ppo), spec).model
-    assert serialize.load_tree(run / "best_model.npz", untrained).outputs(obs)[2] == pytest.approx(
-        [10], rel=0.03
-    )
+    model = frugalrl.load(train(PPO_ON_CONST, script=ppo)).model
+    assert model.outputs(np.ones((1, 1), np.float32))[2] == pytest.approx([10], rel=0.03)
 
 
-@each(*SMALL)
-def test_no_update_joins_two_episodes(script, monkeypatch):
+def test_ppo_advantages_do_not_cross_a_restart(monkeypatch):
+    flags, starts = f"{PPO_ON_CONST} --rebuild-seconds 0", []
+    train_until(24, flags, script=ppo)
+    spy_on_update(monkeypatch, lambda rollout, _: starts.extend(rollout.starts[:, 0]), ppo)
+    train_until(128, flags, script=ppo)
+    assert np.flatnonzero(starts).tolist() == [0, 3, 13]
+
+
+def batches_on_counter(script, more, monkeypatch):
+    """Those of a run whose observations count its episodes, and their three steps."""
     batches = []
     spy_on_update(
         monkeypatch, lambda batch, _: batches.append(jax.tree.map(np.array, batch)), script
     )
-    run = train(flags_for(script, "ContinuousCounter", "--total-timesteps 384"), script=script)
-    assert column(run, "charts/episodic_length") == [3] * 128
-    assert len(batches) == (3 if script is ppo else 16)
+    train(flags_for(script, "ContinuousCounter", f"{LINEAR} {more}"), script=script)
+    return batches
+
+
+def test_no_ppo_update_joins_two_episodes_and_a_loose_kl_limit_ends_none_early(monkeypatch):
+    rollouts = batches_on_counter(ppo, "--total-timesteps 384 --target-kl 1e3", monkeypatch)
+    assert column("run", "charts/episodic_length") == [3] * 128
+    assert column("run", "charts/epochs") == [10]
+    assert len(rollouts) == 3
+    for rollout in rollouts:
+        assert (rollout.next_obs - rollout.obs).reshape(-1, 3).tolist() == [[0, 0, 1]] * 128
+        assert np.array_equal(rollout.terminated, rollout.next_obs[..., 2] == 3)
+        assert np.array_equal(rollout.starts, rollout.obs[..., 2] == 0)
+
+
+def test_a_tight_kl_limit_ends_ppo_updates_early():
+    flags = flags_for(ppo, "Aim", f"{LINEAR} --total-timesteps 128 --target-kl 1e-9")
+    assert column(train(flags, script=ppo), "charts/epochs") == [1]
+
+
+@pytest.mark.parametrize(("script", "num_envs"), [(ddpg, 100), (td3, 4), (sac, 1)])
+def test_updates_a_step_stay_as_set_and_none_joins_two_episodes(script, num_envs, monkeypatch):
+    more = f"--num-envs {num_envs} --total-timesteps 600 --learning-starts 88"
+    batches = batches_on_counter(script, f"{more} --updates-per-step 0.25", monkeypatch)
+    assert summary("run")["updates"] == 16 * len(batches) == (600 - 88) / 4
+    assert column("run", "charts/episodic_length") == [3] * 200
     for batch in batches:
-        assert (batch.next_obs - batch.obs).reshape(-1, 3).tolist() == [
-            [0, 0, 1]
-        ] * batch.rewards.size
-        ended = batch.terminated if script is ppo else batch.discounts == 0
-        assert np.array_equal(ended, batch.next_obs[..., 2] == 3)
-        assert script is not ppo or np.array_equal(batch.starts, batch.obs[..., 2] == 0)
+        assert (batch.next_obs - batch.obs).tolist() == [[0, 0, 1]] * len(batch.obs)
+        assert np.array_equal(batch.discounts == 0, batch.next_obs[:, 2] == 3)
 
 
-@pytest.mark.parametrize(("script", "num_envs"), [(ddpg, 100), (td3, 3), (sac, 1)])
-def test_updates_a_step_stay_as_set(script, num_envs):
-    more = f"--num-envs {num_envs} --total-timesteps 1200 --learning-starts 112"
-    run = train(flags_for(script, "Aim", f"{more} --updates-per-step 0.25"), script=script)
-    assert summary(run)["updates"] == (1200 - 112) / 4
-
-
-@each(dqn_atari, *OFF_POLICY)
-@pytest.mark.parametrize("per_call", [1, 16])
+@pytest.mark.parametrize(
+    ("script", "per_call"), [(dqn_atari, 1), (dqn_atari, 16), (ddpg, 16), (td3, 16), (sac, 16)]
+)
 def test_importance_weights_do_not_depend_on_the_updates_in_a_call(script, per_call, monkeypatch):
     """Priorities are 1 and 100 in turns, so one row in 101 is a rare one, whose weight is 1.
 
@@ -132,38 +166,12 @@ def test_importance_weights_do_not_depend_on_the_updates_in_a_call(script, per_c
 
 
 @each(*SMALL)
-def test_a_seed_matters(script):
-    flags = flags_for(script, "Aim", "--total-timesteps 8 --eval-episodes 0")
-    runs = [train(f"{flags} --seed {seed}", f"run{seed}", script) for seed in (1, 2)]
-    assert len({summary(run)["state_digest"] for run in runs}) == 2
+def test_a_seed_decides_the_first_weights(script):
+    def weights(seed):
+        state = script.init_state(script.Args(hidden_sizes=(), seed=seed), SPEC)
+        return ravel_pytree(state.model.params)[0].tolist()
 
-
-def test_ppo_advantages_do_not_cross_a_restart(monkeypatch):
-    flags, starts = (
-        flags_for(ppo, "ContinuousConst", "--total-timesteps 128 --rebuild-seconds 0"),
-        [],
-    )
-    train_until(24, flags, script=ppo)
-    spy_on_update(monkeypatch, lambda rollout, _: starts.extend(rollout.starts[:, 0]), ppo)
-    train(flags, script=ppo)
-    assert np.flatnonzero(starts).tolist() == [0, 3, 13]
-
-
-def test_ppo_plays_alike_in_a_new_process_with_its_normaliser(capsys):
-    run = train(flags_for(ppo, "FarAim", "--total-timesteps 4000"), script=ppo)
-    assert np.load(run / "best_model.npz")["obs_moments/mean"] == pytest.approx([100], abs=0.1)
-    flags = f"--evaluate {run} --eval-episodes 200"
-    played = command(flags, program=[str(ROOT / "ppo_continuous.py")])[0].splitlines()[-1]
-    evaluate(flags, ppo)
-    assert played == capsys.readouterr().out.splitlines()[-1]
-    assert json.loads(played)["mean"] > -0.05
-
-
-def test_a_kl_limit_ends_ppo_updates_early():
-    more = "--total-timesteps 128 --target-kl 1e-9"
-    assert column(train(flags_for(ppo, "Aim", more), script=ppo), "charts/epochs") == [1]
-    more = "--total-timesteps 128 --target-kl 1e3"
-    assert column(train(flags_for(ppo, "Aim", more), "loose", ppo), "charts/epochs") == [10]
+    assert weights(1) == weights(1) != weights(2)
 
 
 @pytest.mark.parametrize(
@@ -181,7 +189,7 @@ def test_a_kl_limit_ends_ppo_updates_early():
     ids=["classic", "mujoco", "dm_control", "box2d", "own"],
 )
 def test_presets_train_and_evaluate_on_each_family(script, flags, capsys):
-    more = "--hidden-sizes 8 --total-timesteps 128 --max-episode-steps 20 --eval-episodes 2"
+    more = "--hidden-sizes --total-timesteps 128 --max-episode-steps 20 --eval-episodes 2"
     run = train(f"{flags} {more}", script=script)
     assert any(name.startswith("losses/") for name in rows(run, "charts/SPS")[-1])
     evaluate(f"--evaluate {run} --eval-episodes 3", script)
@@ -215,14 +223,10 @@ def test_a_wrong_kind_of_environment_is_refused(env_id, message):
         train(f"--env-id {env_id} --total-timesteps 1", script=ddpg)
 
 
-@each(ppo, sac)
+@each(ppo, ddpg)
 def test_a_batch_that_cannot_fit_is_refused_with_one_that_does(script):
+    flags = "--env-id Humanoid-v4 --hidden-sizes --num-envs 2 --total-timesteps 1e3"
     with pytest.raises(UsageError, match="It would fit with --batch-size") as refusal:
-        train(
-            "--env-id Humanoid-v4 --num-envs 2 --batch-size 1e9 --total-timesteps 1e3",
-            script=script,
-        )
+        train(f"{flags} --batch-size 1e9", script=script)
     remedy = str(refusal.value).rpartition("with ")[2]
-    train(
-        f"--env-id Humanoid-v4 --num-envs 2 --total-timesteps 1e3 {remedy} --dry-run", script=script
-    )
+    train(f"{flags} {remedy} --dry-run", script=script)

@@ -16,29 +16,30 @@ QUICK = "--learning-rate 2e-3 --train-frequency 2 --target-network-frequency 50"
 @pytest.mark.parametrize(
     ("flags", "value"),
     [
-        ("--env-id tiny_envs:Const-v0 --n-step 1", 10),
         ("--env-id tiny_envs:Rich-v0 --n-step 5", 50),
-        ("--env-id tiny_envs:Rich-v0 --n-step 5 --clip-rewards always", 10),
+        ("--env-id tiny_envs:Rich-v0 --n-step 1 --clip-rewards always", 10),
     ],
 )
 def test_a_time_limit_is_not_death(flags, value):
-    run = train(f"{flags} {TINY} {QUICK} --gamma 0.9 --total-timesteps 4000 --log-interval 200")
+    more = "--learning-rate 1e-2 --target-network-frequency 24 --total-timesteps 1600"
+    run = train(f"{flags} {TINY} {QUICK} {more} --gamma 0.9 --log-interval 200")
     assert column(run, "losses/q_values")[-1] == pytest.approx(value, rel=0.03)
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [
-        "",
-        "--prioritized-replay --double-q --no-dueling --activation elu --n-step 1 "
-        "--updates-per-call 2 --bfloat16",
-    ],
-)
-def test_learns_catch_from_pixels(flags):
-    run = train(
-        f"{CATCH} {QUICK} {flags} --total-timesteps 3e3 --exploration-steps 1500 --eval-episodes 50"
-    )
+def test_learns_catch_from_pixels():
+    more = "--total-timesteps 3e3 --exploration-steps 1500 --eval-episodes 50"
+    run = train(f"{CATCH} {QUICK} {more}")
     assert np.mean(column(run, "charts/episodic_return")[:50]) < 0
+    assert column(run, "eval/episodic_return")[-1] > 0.9
+
+
+def test_learns_where_the_bar_is_with_the_options_that_are_off_by_default():
+    run = train(
+        f"{CATCH} {QUICK} --env-id tiny_envs:GreyScreen-v0 --total-timesteps 400 "
+        "--prioritized-replay --double-q --no-dueling --activation elu --n-step 1 "
+        "--updates-per-call 2 --bfloat16 --eval-episodes 50"
+    )
+    assert np.mean(column(run, "charts/episodic_return")[:100]) < 0.7  # chance scores 0.5
     assert column(run, "eval/episodic_return")[-1] > 0.9
 
 
@@ -49,15 +50,16 @@ def test_schedules_count_steps_whatever_the_number_of_environments(num_envs, per
         dqn_atari, "update_target", lambda *a: moves.append(a[2]) or update_target(*a)
     )
     run = train(
-        f"--env-id tiny_envs:Const-v0 {TINY} --num-envs {num_envs} --total-timesteps 3600 "
-        "--learning-starts 1200 --train-frequency 4 --target-network-frequency 250 "
-        f"--log-interval 100 --eval-interval 900 --updates-per-call {per_call}"
+        f"--env-id tiny_envs:Const-v0 {TINY} --mlp-sizes --num-envs {num_envs} "
+        "--total-timesteps 720 --learning-starts 240 --train-frequency 4 "
+        "--target-network-frequency 50 "
+        f"--log-interval 20 --eval-interval 180 --updates-per-call {per_call}"
     )
-    assert summary(run)["updates"] == 600
-    assert moves == [1] * len(range(1250, 3601, 250))
-    for name, period in [("charts/SPS", 100), ("eval/episodic_return", 900)]:
+    assert summary(run)["updates"] == 120
+    assert moves == [1] * len(range(250, 721, 50))
+    for name, period in [("charts/SPS", 20), ("eval/episodic_return", 180)]:
         late = np.array([row["global_step"] for row in rows(run, name)]) - range(
-            period, 3601, period
+            period, 721, period
         )
         assert ((late >= 0) & (late < num_envs)).all()
 
@@ -81,7 +83,8 @@ def test_a_target_that_moves_at_every_step_goes_as_far_as_single_moves(num_envs,
     monkeypatch.setattr(dqn_atari, "update_target", watched)
     train(
         f"--env-id tiny_envs:Const-v0 {TINY} --num-envs {num_envs} --total-timesteps 264 "
-        "--target-network-frequency 1 --tau 0.005 --learning-rate 1e-12 --eval-interval 0"
+        "--target-network-frequency 1 --tau 0.005 --learning-rate 1e-12 --eval-interval 0 "
+        "--mlp-sizes"
     )
     np.testing.assert_allclose(targets[-1], 0.63304, rtol=1e-4)
 
@@ -91,7 +94,7 @@ def test_no_batch_joins_two_episodes_and_every_episode_is_logged(monkeypatch):
     spy_on_update(monkeypatch, lambda batch, _: batches.append(batch))
     run = train(
         f"--env-id tiny_envs:Counter-v0 {TINY} --num-envs 4 --total-timesteps 600 --n-step 2 "
-        "--learning-starts 0 --buffer-size 50"
+        "--learning-starts 0 --buffer-size 50 --mlp-sizes --eval-episodes 0"
     )
     assert column(run, "charts/episodic_length") == [3] * 200
     assert len(batches) == 75
@@ -121,11 +124,11 @@ def test_each_batch_gets_its_own_errors_as_priorities(monkeypatch):
 
 def test_a_seed_fixes_the_run_and_bookkeeping_does_not_change_it():
     def digest(name, flags):
-        run = train(f"{CATCH} --prioritized-replay --total-timesteps 800 {flags}", name)
+        run = train(f"{CATCH} --prioritized-replay --total-timesteps 400 {flags}", name)
         return summary(run)["state_digest"]
 
     first = digest("first", "--seed 1")
-    assert first == digest("again", "--seed 1 --eval-interval 300 --no-compress-replay")
+    assert first == digest("again", "--seed 1 --eval-interval 150 --no-compress-replay")
     assert first != digest("other", "--seed 2")
 
 

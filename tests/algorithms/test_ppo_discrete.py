@@ -13,6 +13,7 @@ from helpers import (
     train_until,
     video_frames,
 )
+from trained import run_of
 
 import ppo
 import ppo_continuous
@@ -29,13 +30,7 @@ def score(run):
 
 
 @pytest.mark.parametrize(
-    ("env", "more"),
-    [
-        ("Masked", "--head mellowmax"),
-        ("Masked", "--recurrent"),
-        ("TwoChoices", ""),
-        ("TwoChoices", "--recurrent"),
-    ],
+    ("env", "more"), [("Masked", "--head mellowmax --recurrent"), ("TwoChoices", "")]
 )
 def test_learns_with_no_illegal_action(env, more):
     flags = f"--env-id user_envs:{env} {SMALL} --gamma 0 --total-timesteps 4096 {more}"
@@ -44,7 +39,7 @@ def test_learns_with_no_illegal_action(env, more):
 
 
 def test_memory_recalls_a_cue_from_an_earlier_rollout_in_training_evaluations_and_videos(capsys):
-    flags = f"--env-id user_envs:Recall {SMALL} --num-steps 6 --total-timesteps 9600"
+    flags = f"--env-id user_envs:Recall {SMALL} --num-steps 6 --total-timesteps 6720"
     run = train(f"{flags} --recurrent --capture-video", script=ppo)
     assert np.mean(column(run, "charts/episodic_return")[-200:]) > 0.95  # chance has 0.5
     assert len(video_frames(next(run.glob("videos/*.mp4")))) == 4
@@ -52,18 +47,24 @@ def test_memory_recalls_a_cue_from_an_earlier_rollout_in_training_evaluations_an
     assert json.loads(capsys.readouterr().out.splitlines()[-1])["mean"] > 0.95
 
 
-@pytest.mark.parametrize("more", ["", "--recurrent"])
-def test_ratios_start_at_1_with_pictures_and_masks(more, monkeypatch):
+def test_ratios_start_at_1_with_images_and_masks(monkeypatch):
     """With one minibatch, the update's metrics are those of the first."""
     seen = []
     spy_on_update(monkeypatch, lambda batch, result: seen.append((batch, result[1])), ppo)
     flags = f"--env-id user_envs:MaskedPicture {SMALL} --update-epochs 1 --num-minibatches 1"
-    train(f"{flags} --total-timesteps 512 --eval-episodes 0 {more}", script=ppo)
+    train(f"{flags} --total-timesteps 256 --eval-episodes 0", script=ppo)
     for batch, metrics in seen:
         assert batch.obs["camera"].dtype == np.uint8
         assert abs(metrics["losses/old_approx_kl"]) < 1e-6 > metrics["losses/approx_kl"]
     assert batch.starts[1:].any()
-    assert batch.carry[0].any() == bool(more)
+    assert not batch.carry[0].any()
+
+
+def test_ratios_start_at_1_with_a_memory_from_an_earlier_rollout():
+    """That run has one minibatch too, and rollouts of 8 steps in episodes of 10."""
+    run = run_of("ppo")
+    for name in ("losses/old_approx_kl", "losses/approx_kl"):
+        assert column(run, name) == pytest.approx([0] * 7, abs=1e-6)
 
 
 def test_a_time_limit_is_not_death(monkeypatch):

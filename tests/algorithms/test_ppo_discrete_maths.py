@@ -65,7 +65,8 @@ def test_the_loss_and_the_masked_entropy(flags, value_loss):
 def test_an_illegal_action_gets_no_gradient(head):
     args, model = with_outputs([0, 1, 500], f"--head {head}")
     samples = samples_of([[1, 1, 0]], [[1]], [0.7], [1], [0])
-    grads, _ = jax.grad(ppo.ppo_loss, has_aux=True)(model.params, args, model, samples)
+    gradients = jax.jit(jax.grad(ppo.ppo_loss, has_aux=True), static_argnums=1)
+    grads, _ = gradients(model.params, args, model, samples)
     assert np.sign(grads["params"]["Dense_0"]["bias"]).tolist() == [1, -1, 0]
 
 

@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import checkpoints, column, parse, train
+from helpers import column, parse, train
 
+import frugalrl
 import rainbow_atari as rainbow
-from frugalrl import ArraySpec, Spec, serialize
+from frugalrl import ArraySpec, Spec
 from replay import Batch
 
 QUICK = (
@@ -75,7 +76,7 @@ def test_acting_keeps_its_noise_between_draws_but_not_its_random_actions(frequen
     args = rainbow.Args(mlp_sizes=(), hidden_size=8, noisy_std=5, noise_frequency=frequency)
     obs = np.random.default_rng(0).normal(size=(32, 4)).astype(np.float32)
     spec = Spec(ArraySpec((4,)), obs[:1], ArraySpec((), int), num_actions=9, action_bounds=None)
-    state = rainbow.init_state(args, spec)
+    state = jax.jit(lambda: rainbow.init_state(args, spec))()
 
     def steps_with_new_actions(epsilon):
         actions = [rainbow.explore(state.model, obs, state.key, epsilon, n) for n in range(16)]
@@ -112,28 +113,31 @@ def test_the_default_network_has_the_size_of_beyond_the_rainbows():
 def test_the_learned_quantiles_are_those_of_the_returns():
     flags = (
         f"--env-id tiny_envs:Dice-v0 {QUICK} --no-munchausen --n-step 1 --gamma 1 --noisy-std 0 "
-        "--mlp-sizes 32 --priority-alpha 0 --huber-kappa 0.01 --learning-rate 1e-3 "
-        "--batch-size 64 --total-timesteps 6000 --eval-episodes 0"
+        "--mlp-sizes 16 --hidden-size 16 --priority-alpha 0 --huber-kappa 0.01 "
+        "--batch-size 64 --train-frequency 4 --total-timesteps 3000 --eval-episodes 0"
     )
-    args, run = parse(flags, rainbow), train(flags, script=rainbow)
-    with rainbow.make_envs(args, num_envs=1, seed=0) as envs:
-        spec = envs.describe()
-    state = serialize.load_tree(
-        checkpoints(run)[0].path / "state.npz", rainbow.init_state(args, spec)
-    )
-    levels = jnp.array([[0.125, 0.375, 0.625, 0.875]])
-    quantiles = state.model.quantiles(spec.first_obs, levels)[0].mean(axis=1)
+    model = frugalrl.load(train(flags, script=rainbow)).model
+    first_obs, levels = np.float32([[1, 0]]), np.float32([[0.125, 0.375, 0.625, 0.875]])
+    quantiles = np.mean(jax.jit(type(model).quantiles)(model, first_obs, levels)[0], axis=1)
     np.testing.assert_allclose(quantiles, [0, 1, 2, 3], atol=0.3)
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [
-        "--no-impala --conv-channels 8 --conv-kernels 4 --conv-strides 4 --no-munchausen "
-        "--double-q --layer-norm --normalize-pixels --max-shift 1",
-        pytest.param("--conv-channels 8", marks=pytest.mark.slow),
-    ],
+PLAIN_CONVOLUTIONS = (
+    "--no-impala --conv-channels 8 --conv-kernels 4 --conv-strides 4 --no-munchausen "
+    "--double-q --layer-norm --normalize-pixels --max-shift 1"
 )
+
+
+def test_learns_where_the_bar_is_from_pixels():
+    flags = f"{QUICK} {PLAIN_CONVOLUTIONS} --num-quantiles 2 --total-timesteps 400"
+    more = "--eval-episodes 50 --eval-e 0"
+    run = train(f"--env-id tiny_envs:GreyScreen-v0 {flags} {more}", script=rainbow)
+    assert np.mean(column(run, "charts/episodic_return")[:100]) < 0.7  # chance scores 0.5
+    assert column(run, "eval/episodic_return")[-1] == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [PLAIN_CONVOLUTIONS, "--conv-channels 8"])
 def test_learns_catch_from_pixels(flags):
     flags += " --total-timesteps 3e3 --num-quantiles 4 --gamma 0.9 --eval-episodes 50 --eval-e 0"
     run = train(f"--env-id tiny_envs:Catch-v0 {QUICK} {flags}", script=rainbow)

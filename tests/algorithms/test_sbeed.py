@@ -137,8 +137,8 @@ def test_eta_1_finds_the_soft_optimal_values_and_eta_0_is_biased():
     def learn(eta):
         flags = (
             f"--env-id tiny_envs:Luck-v0 {SMALL} --gamma 0.8 --entropy-lambda 1 --n-step 1 "
-            "--value-scale 1 --policy-lr 3e-4 --value-lr 3e-3 --batch-size 256 "
-            f"--total-timesteps 4e4 --buffer-size 4e4 --eta {eta}"
+            "--value-scale 1 --policy-lr 1e-3 --value-lr 6e-3 --batch-size 256 "
+            f"--total-timesteps 2e4 --buffer-size 2e4 --eval-episodes 0 --eta {eta}"
         )
         args, obs = parse(flags, sbeed), np.array([[0], [1]], np.float32)
         saved = checkpoints(train(flags, f"eta-{eta}", sbeed))[0].path / "state.npz"
@@ -164,7 +164,7 @@ def test_learns_to_aim_within_uneven_bounds_and_plays_again(capsys):
 
 
 def test_a_stopped_run_equals_one_never_stopped_and_a_seed_matters():
-    flags = f"--env-id tiny_envs:Bandit-v0 {SMALL} --total-timesteps 1024"
+    flags = f"--env-id tiny_envs:Bandit-v0 {SMALL} --hidden-sizes 4 --total-timesteps 1024"
     ended = summary(train(flags, script=sbeed).rename("straight"))
     assert ended["updates"] == (1024 - 256) / 16
     for step in (64, 400, 700):

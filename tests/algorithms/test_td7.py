@@ -63,7 +63,8 @@ def test_embeddings_have_a_mean_size_of_1():
 
 def test_the_encoder_predicts_its_own_next_embedding_and_does_not_move_it(state):
     batch = BATCH._replace(actions=0.5 * ONES)
-    loss, grads = jax.value_and_grad(td7.encoder_loss)(state.encoder_params, state, batch)
+    loss_and_grads = jax.jit(jax.value_and_grad(td7.encoder_loss))
+    loss, grads = loss_and_grads(state.encoder_params, state, batch)
     assert loss == pytest.approx(((3 - 4 / 3) ** 2 + (0 - 2 / 3) ** 2) / 2)
     assert not any(map(np.any, jax.tree.leaves(grads["zs"])))  # this zsa ignores the first zs
 
@@ -87,7 +88,7 @@ def test_the_critics_read_the_fixed_encoder_and_the_actor_follows_their_mean(sta
     batch = BATCH._replace(actions=0.5 * ONES)  # so the critics say 2 and 6
     loss, _ = td7.critic_loss(state.q_params, state, batch, jnp.array([2.5, 6]))
     assert loss == pytest.approx((0.5**2 / 2 + (3.5 - 0.5) + (4 - 0.5) + 0) / 2)
-    loss, grads = jax.value_and_grad(td7.actor_loss)(state.params["actor"], state, batch)
+    loss, grads = jax.jit(jax.value_and_grad(td7.actor_loss))(state.params["actor"], state, batch)
     assert loss == pytest.approx(-4)
     assert grads["params"]["Dense_3"]["bias"] == pytest.approx(-2 * 2 * (1 - 0.5**2))  # by zsa
 
@@ -134,6 +135,7 @@ def test_new_transitions_get_the_highest_priority_that_is_held():
 
 def test_values_outgrow_their_range_until_they_are_right():
     flags = "--gamma 0.8 --target-network-frequency 40 --total-timesteps 1400 --log-interval 100"
+    flags += " --eval-episodes 0"
     run = train(f"--env-id tiny_envs:ContinuousConst-v0 {SMALL} {flags}", script=td7)
     assert column(run, "losses/qf1_values")[-1] == pytest.approx(5, rel=0.03)
     assert summary(run)["updates"] == 1190  # the last episode's would change nothing that is kept
