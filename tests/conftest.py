@@ -102,3 +102,10 @@ def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_CONFIG_DIR"):
         monkeypatch.setenv(name, str(tmp_path / "wandb-home"))
+
+
+@pytest.fixture
+def without_figures(monkeypatch):
+    """For tests of a report's tables, notes and files. Drawing takes a second for each task."""
+    monkeypatch.setattr("frugalrl.report.figures.of_task", lambda task: [])
+    monkeypatch.setattr("frugalrl.report.figures.over_tasks", lambda comparison: [])

@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 
 import dqn_atari
+import frugalrl
 from frugalrl import TrainingRun
 from frugalrl.algorithm import Policy
 from frugalrl.checkpoint import Checkpoints
@@ -77,6 +78,13 @@ def run_script(path, flags):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "argv", [str(path), *shlex.split(flags)])
         runpy.run_path(str(path), run_name="__main__")
+
+
+def run_main(script, flags):
+    """Like `run_script`, for an imported script, whose traces this process may already have."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", [script.__file__, *shlex.split(flags)])
+        frugalrl.main(script.Args, script.PRESETS, script.train, algorithm=script.ALGORITHM)
 
 
 def edited_copy(source, *edits, name="mine.py"):
