@@ -13,7 +13,10 @@ from trained import SMALL, a3c, ddpg, dqn, ppo, ppo_continuous, rainbow, sac, sb
 import frugalrl
 from frugalrl.serialize import ObjectStore
 
-TD7 = "--width 16 --batch-size 32 --learning-starts 100 --learning-rate 3e-3 --eval-episodes 0"
+TD7 = (
+    "--width 16 --batch-size 32 --learning-starts 100 --learning-rate 3e-3 --eval-episodes 0 "
+    "--total-timesteps 900"
+)
 
 
 class Endless(gym.Env):
@@ -46,16 +49,18 @@ def share_right(run):
     return np.mean((agent.act(obs)[:, 0] > 0) == (obs[:, 0] > 0))
 
 
-@pytest.mark.parametrize(("length", "updates"), [(None, 790), (800, 700)])
-def test_td7_learns_and_saves_what_it_learned(length, updates):
-    run = train(f"{task(length=length)} {TD7} --total-timesteps 900", script=td7)
-    assert summary(run)["updates"] == updates
+def test_td7_learns_in_one_long_episode_and_saves_what_it_learned():
+    run = train(f"{task(length=800)} {TD7}", script=td7)
+    assert summary(run)["updates"] == 700
     assert share_right(run) > 0.9
 
 
-def test_td7_resumes_exactly_while_it_waits_and_afterwards():
-    flags = f"{task()} {TD7} --total-timesteps 300"
+def test_with_no_end_td7_learns_and_resumes_exactly_while_it_waits_and_afterwards():
+    flags = f"{task()} {TD7}"
     straight = train(flags, "straight", td7)
+    assert summary(straight)["updates"] == 790
+    assert share_right(straight) > 0.9
+
     for step in (150, 250):
         train_until(step, flags, script=td7)
     assert summary(train(flags, script=td7))["state_digest"] == summary(straight)["state_digest"]
@@ -98,7 +103,7 @@ def test_trials_that_were_saved_without_their_wait_go_on(tmp_path):
     ("script", "flags", "metric"),
     [
         (a3c, "--self-imitation --trail-length 10", "charts/imitation_advantage"),
-        (dqn, "--n-step 3", "losses/td_loss"),
+        (dqn, "--num-envs 4", "losses/td_loss"),
         (sbeed, "", "losses/objective"),
         (ppo, "", "losses/policy_loss"),
         pytest.param(rainbow, "", "losses/td_loss", marks=pytest.mark.slow),
@@ -110,5 +115,5 @@ def test_trials_that_were_saved_without_their_wait_go_on(tmp_path):
 )
 def test_no_other_script_waits_for_an_episodes_end(script, flags, metric):
     env = task(continuous=script in (ppo_continuous, ddpg, td3, sac))
-    flags = f"{env} {SMALL[script]} {flags} --total-timesteps 256 --eval-episodes 0"
+    flags = f"{env} {SMALL[script]} {flags} --total-timesteps 320 --eval-episodes 0"
     assert any(column(train(flags, script=script), metric))

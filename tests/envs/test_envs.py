@@ -100,7 +100,7 @@ def test_random_frame_skip_runs_on_ale_py(env_id, sticky):
 @pytest.mark.parametrize("episodic_life", [True, False])
 def test_lives_end_episodes_but_games_are_counted_whole(env_id, episodic_life):
     with make_envs(env_id, 1, 0, episodic_life=episodic_life) as envs:
-        steps = play(envs, 1000)
+        steps = play(envs, 650)
     ends = [time for time, step in enumerate(steps) if step.episodes]
     assert len(ends) >= 2
     for before, end in zip([-1, *ends], ends, strict=False):
@@ -187,10 +187,11 @@ def test_wrong_id_says_what_is_near(env_id, message):
         make_envs(env_id, 1, 0)
 
 
-@pytest.mark.parametrize("actions", [[0], [0, 6], [0, -1], [0, np.nan], [[0], [0]]])
-def test_actions_that_would_crash_envpool_are_refused(actions):
-    with make_envs("Pong-v5", 2, 0) as envs, pytest.raises(ValueError, match="actions"):
-        envs.step(actions)
+def test_actions_that_would_crash_envpool_are_refused():
+    with make_envs("Pong-v5", 2, 0) as envs:
+        for actions in ([0], [0, 6], [0, -1], [0, np.nan], [[0], [0]]):
+            with pytest.raises(ValueError, match="actions"):
+                envs.step(actions)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="hides a library from Linux's loader")

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from frugalrl import make_envs
-from frugalrl.envs import restore as record
+from frugalrl.envs import restore
 from frugalrl.envs.restore import RebuildError, rebuild, saved_record, start_record
 
 SHORT = dict(actions="either", structured=True)
@@ -131,7 +131,7 @@ def test_after_a_rebuild_that_was_given_up_the_next_one_works(env_id):
 
 
 def test_an_endless_episode_outgrows_the_record_and_not_the_memory(monkeypatch):
-    monkeypatch.setattr(record, "MAX_ROUNDS", 100)
+    monkeypatch.setattr(restore, "MAX_ROUNDS", 100)
     with recording("tiny_envs:Endless-v0") as envs:
         play(envs, 100)
         assert len(saved_record(envs).actions) == 100

@@ -14,10 +14,20 @@ QUICK = (
 )
 
 
-@pytest.mark.parametrize("name", ["Colour", "ChannelsFirst", "Binary"])
-def test_learns_from_resized_and_stacked_screens(name):
-    run = train(f"{QUICK} --env-id tiny_envs:{name}Screen-v0 --frame-size 6 8 --frame-stack 3")
+def test_learns_from_resized_and_stacked_screens():
+    run = train(f"{QUICK} --env-id tiny_envs:ColourScreen-v0 --frame-size 6 8 --frame-stack 3")
     assert column(run, "eval/episodic_return") == [1]
+
+
+@pytest.mark.parametrize("name", ["Colour", "ChannelsFirst", "Binary"])
+def test_each_kind_of_screen_keeps_its_image_when_it_is_resized_and_stacked(name):
+    with make_envs(f"tiny_envs:{name}Screen-v0", 8, 0, frame_size=(6, 8), frame_stack=3) as envs:
+        rows = envs.obs.reshape(8, 3, 6, -1) > 0
+        is_in_lower_half = envs.step([1] * 8).rewards.astype(int)
+    assert set(is_in_lower_half) == {0, 1}
+    for stack, bar in zip(rows, 3 * is_in_lower_half, strict=True):
+        assert stack[:, bar].all()
+        assert not np.delete(stack, bar, axis=1).any()
 
 
 @pytest.mark.parametrize("flags", ["", "--no-normalize-pixels"])
@@ -35,10 +45,12 @@ def test_the_network_sees_the_same_whatever_the_type_and_range_of_the_pixels(fla
 
 def test_a_large_screen_with_thousands_of_actions_stays_whole(monkeypatch):
     batches = []
+    # It would read 2,048 of these screens.
+    monkeypatch.setattr(dqn_atari, "fit_pixel_statistics", lambda args, model, replay: model)
     spy_on_update(monkeypatch, lambda batch, _: batches.append(batch))
     train(
         f"{CATCH} --env-id tiny_envs:LargeScreen-v0 --no-normalize-pixels --batch-size 4 "
-        "--learning-starts 16 --total-timesteps 32 --eval-episodes 1"
+        "--learning-starts 16 --total-timesteps 32 --eval-episodes 1 --hidden-sizes 4"
     )
     assert [batch.obs.shape for batch in batches] == [(4, 162, 288, 3)] * 2
     assert max(batch.actions.max() for batch in batches) > 1000

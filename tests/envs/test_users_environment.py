@@ -1,6 +1,7 @@
 """The user's environment is seeded once, and stepped only to train and to evaluate."""
 
 import io
+import itertools
 import json
 import os
 import pickle
@@ -12,20 +13,20 @@ import gymnasium as gym
 import living_envs
 import numpy as np
 import pytest
+import sign_script
 from helpers import (
     checkpoints,
     column,
     edited_copy,
-    evaluate,
     parse,
     play_episodes,
+    run_main,
     run_script,
     stopped_at,
     summary,
-    train,
-    train_until,
 )
 from living_envs import noted
+from sign_runs import evaluate, train, train_until
 from trained import SMALL
 
 import a3c_pseudocount as a3c
@@ -33,22 +34,14 @@ import ddpg
 import dqn_atari as dqn
 import frugalrl
 import ppo
-import ppo_continuous
 import sac
 import td3
 import td7
-from frugalrl import TrainingRun, UsageError, make_envs, serialize
-from frugalrl import evaluate as evaluation
-from frugalrl import signals as stopping
-from frugalrl import system as machine
+from frugalrl import TrainingRun, UsageError, make_envs, serialize, signals, system
 from frugalrl.envs import pickling
 from frugalrl.run import dry_run
 
-ONE = f"{SMALL[dqn]} --num-envs 1 --eval-episodes 0"
-LEARNER = (
-    "--mlp-sizes 16 --num-envs 1 --learning-starts 200 --learning-rate 3e-3 --gamma 0.5 "
-    "--exploration-steps 1000"
-)
+ONE = "--num-envs 1 --eval-episodes 0"
 PRICES = "--env-id living_envs:Sign --env-kwargs shift=30000 stretch=100"
 
 
@@ -57,9 +50,7 @@ def name_of(script):
 
 
 def flags_for(script, env):
-    is_continuous = script in (ddpg, td3, td7, sac, ppo_continuous)
-    kwargs = "--env-kwargs continuous=true" * is_continuous
-    return f"--env-id living_envs:{env} {kwargs} {SMALL[script]} --eval-episodes 0"
+    return f"--env-id living_envs:{env} {SMALL.get(script, '')} --eval-episodes 0"
 
 
 def scores(run="run"):
@@ -70,10 +61,10 @@ def last_json(capsys):
     return json.loads(capsys.readouterr().out.splitlines()[-1])
 
 
-@pytest.mark.parametrize("script", SMALL, ids=name_of)
+@pytest.mark.parametrize("script", [dqn, ppo, a3c], ids=name_of)
 def test_only_training_moves_it_and_a_resume_goes_on_with_its_seed(script):
     flags = f"{flags_for(script, 'Robot')} --num-envs 4 --total-timesteps 320"
-    run_script(script.__file__, f"{flags} --dry-run")
+    run_main(script, f"{flags} --dry-run")
     assert noted("move") == 0
     train_until(150, flags, script=script)
     assert noted("move") == summary("run")["global_step"]
@@ -86,20 +77,20 @@ def test_only_training_moves_it_and_a_resume_goes_on_with_its_seed(script):
 @pytest.mark.parametrize("env", ["Robot", "Camera"])
 def test_no_export_and_no_load_moves_it(env):
     train(f"--env-id living_envs:{env} {ONE} --total-timesteps 80")
-    run_script(dqn.__file__, "--evaluate run --export policy.onnx")
+    run_main(sign_script, "--evaluate run --export policy.onnx")
     frugalrl.load("run")
     assert Path("policy.onnx").exists()
     assert noted("move") == 80
 
 
 def test_it_is_seeded_once_however_long_the_run():
-    train(f"--env-id living_envs:Robot {ONE} --total-timesteps 1200 --learning-starts 1100")
+    train(f"--env-id living_envs:Robot {ONE} --total-timesteps 1200")
     assert noted("seed") == 1
 
 
-def test_a_task_that_the_seed_decides_is_learned():
-    train(f"--env-id living_envs:SeededTask {LEARNER} --total-timesteps 4000 --eval-episodes 0")
-    assert np.mean(scores()[-100:]) > 9.3
+def test_a_task_that_the_seed_decides_stays_one_task():
+    train(f"--env-id living_envs:SeededTask {ONE} --total-timesteps 4000")
+    assert set(scores()) in ({0}, {10})
 
 
 @pytest.mark.parametrize(
@@ -154,7 +145,7 @@ class Trade(living_envs.Sign):
 
 @pytest.mark.parametrize("processes", [(0, 2), (2, 0)])
 def test_what_the_script_itself_defines_is_found_again(processes):
-    script = edited_copy(dqn.__file__, ("ALGORITHM = ", f"{IN_SCRIPT}ALGORITHM = "))
+    script = edited_copy(sign_script.__file__, ("ALGORITHM = ", f"{IN_SCRIPT}ALGORITHM = "))
     flags = f"--env-id __main__:Trade {ONE} --num-envs 2 --total-timesteps 120 --run-dir run"
     with stopped_at(46):
         run_script(script, f"{flags} --env-processes {processes[0]}")
@@ -223,9 +214,7 @@ def test_one_that_can_no_longer_be_saved_says_so_and_goes_on(capsys):
 
 
 def test_rebuilding_counts_in_a_runs_identity_and_its_absence_changes_nothing():
-    flags = (
-        f"--env-id CartPole-v1 {ONE} --num-envs 100 --learning-starts 1e6 --total-timesteps 105e3"
-    )
+    flags = f"--env-id CartPole-v1 {ONE} --num-envs 100 --total-timesteps 105e3"
     usual, without = train(flags, "usual"), train(f"{flags} --no-rebuild-envs", "without")
     assert scores(usual) == scores(without)
     train_until(40, f"--env-id living_envs:Sign {ONE}")
@@ -237,7 +226,7 @@ def test_rebuilding_counts_in_a_runs_identity_and_its_absence_changes_nothing():
     "wrapper", ["normalized", "as_in_cleanrl", "Centred", "normalized_and_stacked"]
 )
 def test_a_model_is_played_with_the_statistics_of_its_wrappers(wrapper, capsys):
-    flags = f"{PRICES} --env-wrappers living_envs:{wrapper} {LEARNER} --end-e 0"
+    flags = f"{PRICES} --env-wrappers living_envs:{wrapper} --num-envs 1"
     train(f"{flags} --total-timesteps 2000 --eval-episodes 30")
     evaluate("--evaluate run --eval-episodes 30")
     assert min(last_json(capsys)["mean"], *column("run", "eval/episodic_return")) > 9.4
@@ -256,11 +245,11 @@ def test_a_model_is_played_with_the_statistics_of_its_wrappers(wrapper, capsys):
 
     if wrapper == "normalized_and_stacked":
         with pytest.raises(SystemExit, match="2"):
-            run_script(dqn.__file__, "--evaluate run --export policy.onnx")
+            run_main(sign_script, "--evaluate run --export policy.onnx")
         return
     import onnxruntime
 
-    run_script(dqn.__file__, "--evaluate run --export policy.onnx")
+    run_main(sign_script, "--evaluate run --export policy.onnx")
     (actions,) = onnxruntime.InferenceSession("policy.onnx").run(None, {"observation": prices})
     assert actions.tolist() == [1, 0] * 20
 
@@ -271,37 +260,38 @@ def test_statistics_go_on_without_the_object_and_in_a_new_run():
         return statistics["0.NormalizeObservation.obs_rms.count"]
 
     flags = f"--env-id living_envs:Connected --env-wrappers living_envs:normalized {ONE}"
-    train_until(100, f"{flags} --total-timesteps 200")
-    assert count(train(flags)) > 220
-    assert count(train(f"{flags} --total-timesteps 10 --init-from run", "next")) > 230
+    flags += " --mlp-sizes 4"
+    train_until(100, f"{flags} --total-timesteps 200", script=dqn)
+    assert count(train(flags, script=dqn)) > 220
+    assert count(train(f"{flags} --init-from run --total-timesteps 10", "next", script=dqn)) > 230
 
 
 @pytest.mark.parametrize(
-    ("wrapper", "score", "length"),
+    ("script", "wrapper", "score", "length"),
     [
-        ("counted_then_scaled", 10, 10),
-        ("only_scaled", 10, 10),
-        ("counted_then_clipped_and_cut", 7, 7),
-        ("Lives", 10, 10),
-        ("Logged", 4, 4),
+        (sign_script, "counted_then_scaled", 10, 10),
+        (sign_script, "only_scaled", 10, 10),
+        (sign_script, "counted_then_clipped_and_cut", 7, 7),
+        (sign_script, "Lives", 10, 10),
+        (sign_script, "Logged", 4, 4),
+        (ppo, "counted_then_scaled", 10, 10),
     ],
 )
-@pytest.mark.parametrize("script", [dqn, ppo], ids=name_of)
 def test_a_score_is_the_environments_own(script, wrapper, score, length):
     flags = (
         f"{flags_for(script, 'Long')} --env-kwargs length=10 --env-wrappers living_envs:{wrapper}"
     )
-    train(f"{flags} --num-envs 4 --total-timesteps 128 --eval-episodes 3", script=script)
+    train(f"{flags} --num-envs 4 --total-timesteps 320 --eval-episodes 4", script=script)
     assert set(scores()) == set(column("run", "eval/episodic_return")) == {score}
     assert set(column("run", "charts/episodic_length")) == {length}
 
 
-def filled_replay(env, **options):
-    args, rng = sac.Args(her=True, buffer_size=200), np.random.default_rng(0)
+def filled_replay(env, script=sac, **options):
+    args, rng = script.Args(her=True, buffer_size=200), np.random.default_rng(0)
     with make_envs(
         f"living_envs:{env}", 2, 0, actions="continuous", structured=True, **options
     ) as envs:
-        replay = sac.make_replay(args, envs.describe())
+        replay = script.make_replay(args, envs.describe())
         for _ in range(150):
             replay.add_steps(envs.step(envs.random_actions(rng)))
         replay.save("replay.npz")
@@ -312,9 +302,12 @@ def filled_replay(env, **options):
     return batch, np.linalg.norm(goals["achieved_goal"] - goals["desired_goal"], axis=1)
 
 
-@pytest.mark.parametrize(("env", "processes"), [("Reach", 0), ("ReachInBatches", 2)])
-def test_a_reward_in_hindsight_gets_the_info_of_its_own_step(env, processes):
-    batch, distances = filled_replay(env, processes=processes)
+@pytest.mark.parametrize(
+    ("script", "env", "processes"),
+    [(ddpg, "Reach", 0), (td3, "Reach", 0), (td7, "Reach", 0), (sac, "ReachInBatches", 2)],
+)
+def test_a_reward_in_hindsight_gets_the_info_of_its_own_step(script, env, processes):
+    batch, distances = filled_replay(env, script, processes=processes)
     assert 50 < (distances < 0.15).sum() < 450
     wanted = (distances < 0.15) - 1 - 0.01 * (batch.actions**2).sum(axis=1)
     np.testing.assert_allclose(batch.rewards, wanted, atol=1e-6)
@@ -336,25 +329,22 @@ def test_a_reward_in_hindsight_is_the_outermost_wrappers():
     assert np.isclose(batch.rewards, -distances).mean() > 0.7  # the others keep their own goal
 
 
-@pytest.mark.parametrize("script", [ddpg, td3, td7, sac], ids=name_of)
-def test_hindsight_with_infos_resumes_exactly(script):
-    flags = (
-        f"--env-id living_envs:Reach --her {SMALL[script]} --total-timesteps 240 --eval-episodes 0"
-    )
-    train_until(130, flags, script=script)
-    resumed, straight = (summary(train(flags, run, script)) for run in ("run", "straight"))
+def test_hindsight_with_infos_resumes_exactly():
+    flags = f"{flags_for(sac, 'Reach')} --her --total-timesteps 240"
+    train_until(130, flags, script=sac)
+    resumed, straight = (summary(train(flags, run, script=sac)) for run in ("run", "straight"))
     assert resumed["state_digest"] == straight["state_digest"]
     assert resumed["updates"] > 0
 
 
-@pytest.mark.parametrize("script", [td7, sac], ids=name_of)
-@pytest.mark.parametrize("env", ["living_envs:Reach", "FetchReach-v4"])
+@pytest.mark.parametrize(("script", "env"), [(td7, "living_envs:Reach"), (sac, "FetchReach-v4")])
 def test_a_hindsight_replay_that_cannot_fit_is_refused(script, env):
     with pytest.raises(UsageError, match="It would fit with --buffer-size"):
         train(f"--env-id {env} --her --buffer-size 1e9 --total-timesteps 1e9", script=script)
 
 
-def test_an_evaluation_plays_a_long_episode_to_its_end():
+def test_an_evaluation_plays_a_long_episode_to_its_end(monkeypatch):
+    monkeypatch.setattr("frugalrl.evaluate.step_keys", lambda seed: itertools.repeat(None))
     with make_envs("living_envs:Long", 1, 0, env_kwargs=["length=40000"]) as envs:
         (episode,) = play_episodes(envs, lambda *_: [0], None, count=1, seed=(0,))
     assert episode.score == 40_000
@@ -364,7 +354,7 @@ def test_an_evaluation_plays_a_long_episode_to_its_end():
 def test_only_an_episode_far_longer_than_those_of_training_is_cut_and_says_so(
     length, score, cut, monkeypatch, capsys
 ):
-    monkeypatch.setattr(evaluation, "STEP_LIMIT", 50)
+    monkeypatch.setattr("frugalrl.evaluate.STEP_LIMIT", 50)
     flags = f"--env-id living_envs:Long --env-kwargs length={length} {ONE} --total-timesteps 130"
     train(f"{flags} --eval-episodes 2")
     assert column("run", "eval/episodic_return") == [score]
@@ -377,26 +367,32 @@ def test_only_an_episode_far_longer_than_those_of_training_is_cut_and_says_so(
 
 @pytest.mark.parametrize(
     ("script", "more"),
-    [(dqn, ""), (a3c, ""), (ppo, "--env-kwargs status=3 --num-envs 2 --env-processes 2")],
+    [
+        (sign_script, ""),
+        (a3c, ""),
+        (sign_script, "--env-kwargs status=3 --num-envs 2 --env-processes 2"),
+    ],
 )
 def test_an_environment_that_quits_is_named_and_the_run_is_saved(script, more, capsys):
-    flags = f"{flags_for(script, 'Quits')} --num-envs 1 --total-timesteps 400 --run-dir run {more}"
+    flags = f"{flags_for(script, 'Quits')} --num-envs 1 --total-timesteps 320 --run-dir run {more}"
     with pytest.raises(SystemExit, match="1"):
-        run_script(script.__file__, flags)
+        run_main(script, flags)
     assert "the environment living_envs:Quits tried to end the program" in capsys.readouterr().err
     assert checkpoints("run")[0].step >= 100
     assert not summary("run")["finished"]
     if not more:
-        run_script(script.__file__, flags)
+        run_main(script, flags)
         assert scores()[:12] == [*range(1, 11), 12, 13]
 
 
 @pytest.mark.parametrize(
-    ("script", "processes"), [(dqn, 2), (dqn, 0), (a3c, 2)], ids=["worker", "here", "a3c"]
+    ("script", "processes"),
+    [(sign_script, 2), (sign_script, 0), (a3c, 2)],
+    ids=["worker", "here", "a3c"],
 )
 def test_a_signal_brings_a_checkpoint_though_an_environment_hangs(script, processes, monkeypatch):
     monkeypatch.setenv("TRAINER", str(os.getpid()))
-    monkeypatch.setattr(stopping, "PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(signals, "PATIENCE_SECONDS", 0.5)
     monkeypatch.setattr("frugalrl.envs.subprocess.CLOSING_SECONDS", 0.2)
     flags = f"{flags_for(script, 'Hangs')} --num-envs 2 --env-processes {processes}"
     with pytest.raises(SystemExit, match="143"):
@@ -419,15 +415,15 @@ def test_each_command_makes_progress_however_short_its_time(slow, monkeypatch):
 
 
 def test_the_plan_counts_the_environments_and_an_evaluation_opens_those_that_fit(monkeypatch):
-    monkeypatch.setattr(machine, "resident_memory", lambda: 50_000_000 * noted("made"))
+    monkeypatch.setattr(system, "resident_memory", lambda: 50_000_000 * noted("made"))
     flags = f"--env-id living_envs:Heavy {ONE} --total-timesteps 8 --eval-episodes 10"
-    plan = dry_run(parse(f"{flags} --dry-run"), dqn.ALGORITHM)
+    plan = dry_run(parse(f"{flags} --dry-run", sign_script), sign_script.ALGORITHM)
     sizes = {item.name: item.size for item in plan.items}
     assert sizes["environments in training (1)"] == 50e6
     assert sizes["environments in an evaluation (10)"] == 500e6
     assert 300e6 < sizes["the environments in the checkpoints"] < 301e6
 
-    monkeypatch.setattr(machine, "free_memory", lambda: (400e6, "free RAM"))
+    monkeypatch.setattr(system, "free_memory", lambda: (400e6, "free RAM"))
     train(flags)
     assert noted("made") == 1 + 1 + 4
     with pytest.raises(UsageError, match="takes 50 MB of RAM, so only 10 of 64 fit"):

@@ -6,7 +6,6 @@ import pytest
 from helpers import CATCH, parse, summary, train, train_until
 
 import dqn_atari
-import replay as replay_module
 from frugalrl import ArraySpec, TrainingRun, UsageError, devices, replay_device
 from frugalrl.run import dry_run
 from replay import Replay
@@ -57,7 +56,7 @@ def all_batches(kept_bytes, route, sequences):
 @pytest.mark.parametrize("sequences", [False, True])
 @pytest.mark.parametrize("route", ["add", "chunks", "going back"])
 def test_the_batches_are_the_same_however_they_are_built(route, sequences, monkeypatch):
-    monkeypatch.setattr(replay_module, "SPILL_BYTES", 2000)
+    monkeypatch.setattr("replay.SPILL_BYTES", 2000)
     expected = all_batches(None, route, sequences)
     for kept_bytes in (0, 100, 10**5):  # sent for each batch, kept in too little room, kept
         batches = all_batches(kept_bytes, route, sequences)
@@ -74,7 +73,7 @@ def test_frames_that_outgrow_the_device_are_sent_instead(monkeypatch, capsys):
 
 def test_a_run_is_the_same_wherever_its_frames_are_and_may_change_that_as_it_resumes():
     flags = f"{CATCH} --frame-stack 3 --n-step 2 --total-timesteps 480 --eval-episodes 0"
-    train_until(320, f"{flags} --frames-on host", "changed")
+    train_until(336, f"{flags} --frames-on host", "changed")  # in mid-episode
     changed = train(f"{flags} --frames-on device", "changed")
     assert summary(changed)["state_digest"] == summary(train(flags))["state_digest"]
 

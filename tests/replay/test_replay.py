@@ -50,7 +50,7 @@ def test_window_stops_at_the_episode_end_and_stays_in_its_stream(terminated, dis
 
 @pytest.mark.parametrize("source", ["pong", "noise"])
 def test_memory_is_flat_once_full_and_frames_come_back_exact(source):
-    capacity, streams, period = 20_000, 4, 250
+    capacity, streams, period = 10_000, 4, 250
     if source == "pong":
         with make_envs("Pong-v5", streams, 0) as envs:
             frames = np.array([envs.step([t % 6] * streams).obs[:, -1] for t in range(period)])

@@ -8,9 +8,8 @@ import psutil
 import pytest
 from helpers import contents
 
-import replay as replay_module
 from frugalrl import replay_disk
-from replay import Replay
+from replay import BlockFrames, Replay
 
 
 def noise(index, shape):
@@ -91,7 +90,7 @@ def test_damage_and_other_replays_are_refused_before_any_change(loader_has_a_dis
 def test_a_newer_format_is_refused(monkeypatch):
     replay = Replay(10, ())
     with monkeypatch.context() as patch:
-        patch.setattr(replay_module, "FORMAT_VERSION", 3)
+        patch.setattr("replay.FORMAT_VERSION", 3)
         replay.save("replay.npz")
     with pytest.raises(ValueError, match="newer"):
         replay.load("replay.npz")
@@ -108,7 +107,7 @@ def test_streams_that_have_left_hold_nothing_once_overwritten():
 
 @pytest.mark.parametrize("compress", [True, False])
 def test_frames_leave_the_memory_and_overwritten_ones_leave_the_disk(compress, monkeypatch):
-    monkeypatch.setattr(replay_module, "SPILL_BYTES", 2**21)
+    monkeypatch.setattr("replay.SPILL_BYTES", 2**21)
     monkeypatch.setattr(replay_disk, "RESIDENT_BYTES", 2**23)
     shape, capacity = (300, 400), 1000  # 120 MB
     replay = Replay(capacity, shape, np.uint8, compress=compress, seed=0)
@@ -126,15 +125,13 @@ def test_frames_leave_the_memory_and_overwritten_ones_leave_the_disk(compress, m
 
 
 def test_a_file_outlives_a_slow_read_on_another_thread(monkeypatch):
-    monkeypatch.setattr(replay_module, "SPILL_BYTES", 1)
-    shape, decode = (8, 8), replay_module.BlockFrames.decode
+    monkeypatch.setattr("replay.SPILL_BYTES", 1)
+    shape, decode = (8, 8), BlockFrames.decode
     replay = Replay(48, shape, np.uint8, seed=0)
     replay.keep_in("files")
     fill(replay, range(48), shape)
     needed = set(Path("files").iterdir())
-    monkeypatch.setattr(
-        replay_module.BlockFrames, "decode", lambda *given: time.sleep(0.05) or decode(*given)
-    )
+    monkeypatch.setattr(BlockFrames, "decode", lambda *given: time.sleep(0.05) or decode(*given))
     slow = replay.prefetch(64)
     fill(replay, range(48, 144), shape)
     assert needed

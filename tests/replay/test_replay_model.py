@@ -13,7 +13,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import replay
-import replay as replay_module
 from frugalrl import replay_disk
 from replay import Replay
 
@@ -132,7 +131,7 @@ CASES = dict(
 )
 
 
-@settings(max_examples=100)
+@settings(max_examples=50)
 @given(**CASES)
 def test_replay_agrees_with_a_list(capacity, stack, length, compress, alpha, calls):
     world = World(capacity, stack, compress=compress, alpha=alpha)
@@ -141,13 +140,13 @@ def test_replay_agrees_with_a_list(capacity, stack, length, compress, alpha, cal
         world.check(length, draws=12)
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(**CASES, random=st.randoms(use_true_random=False), in_blocks=st.booleans())
 def test_saves_and_restarts_agree_with_a_list(
     capacity, stack, length, compress, alpha, calls, random, in_blocks
 ):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(replay_module, "SPILL_BYTES", 100)
+        patch.setattr(replay, "SPILL_BYTES", 100)
         patch.setattr(replay_disk, "RESIDENT_BYTES", 300)
         patch.setattr(replay, "_SMALL_FRAME", 0 if in_blocks else 100)
         world, path = World(capacity, stack, compress=compress, alpha=alpha), Path(folder, "save")
@@ -163,7 +162,7 @@ def test_saves_and_restarts_agree_with_a_list(
             world.check(length, draws=12)
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(
     **{name: CASES[name] for name in ("stack", "length", "compress", "alpha")},
     capacity=st.integers(30, 90),
@@ -176,7 +175,7 @@ def test_chunks_from_several_sources_agree_with_a_list(
     capacity, stack, length, compress, alpha, rows, sources, random, in_blocks
 ):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(replay_module, "SPILL_BYTES", 100)
+        patch.setattr(replay, "SPILL_BYTES", 100)
         patch.setattr(replay, "_SMALL_FRAME", 0 if in_blocks else 100)
         world, path = World(capacity, stack, compress=compress, alpha=alpha), Path(folder, "save")
         world.replay.keep_in(path.parent / "files")

@@ -15,7 +15,6 @@ import numpy as np
 import pytest
 from helpers import ROOT, contents
 
-import replay as replay_module
 from frugalrl import Step, replay_disk
 from frugalrl.envs.spec import ArraySpec
 from replay import Batch, Replay
@@ -57,7 +56,7 @@ def shapes(batch):
 @pytest.mark.parametrize("route", ["add", "chunks", "files"])
 @pytest.mark.parametrize("compress", [None, False])
 def test_dict_observations_and_columns_come_back(route, compress, monkeypatch):
-    monkeypatch.setattr(replay_module, "SPILL_BYTES", 100)
+    monkeypatch.setattr("replay.SPILL_BYTES", 100)
     replay = filled(NESTED, 0 if route == "chunks" else 70, columns=COLUMNS, compress=compress)
     if route == "chunks":
         pack = pickle.loads(pickle.dumps(replay.packer()))
@@ -236,7 +235,7 @@ def test_deferred_priorities_count_after_eight_draws_or_when_too_many_wait():
 @pytest.mark.parametrize("can_link", [True, False])
 def test_a_run_trains_from_the_replay_of_another(can_link, monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(Path.cwd()))
-    monkeypatch.setattr(replay_module, "SPILL_BYTES", 100)
+    monkeypatch.setattr("replay.SPILL_BYTES", 100)
     if not can_link:
         monkeypatch.setattr(os, "link", lambda *_: os.stat(tmp_path / "nowhere"))
     source = filled(NESTED, 10)
