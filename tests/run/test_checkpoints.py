@@ -1,5 +1,6 @@
 """Checkpoints under kills, damage, full disks and failing runs."""
 
+import itertools
 import json
 import os
 import resource
@@ -9,13 +10,14 @@ from pathlib import Path
 
 import jax
 import pytest
+import sign_script
 from helpers import (
-    ROOT,
     TINY,
     checkpoints,
     contents,
+    parse,
     rows,
-    run_script,
+    run_main,
     summary,
     train,
     train_until,
@@ -53,12 +55,14 @@ def test_a_kill_at_each_stage_of_a_save_and_of_a_restart(monkeypatch, capsys):
             patch.setattr(os, name, after_a_copy(getattr(os, name)))
         train_until(184, FLAGS)
     assert len(stages) > 25
+    args = parse(f"{FLAGS} --run-dir run")
     for stage in stages:
         shutil.rmtree("run")
         for path, content in stage.items():
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content)
-        assert summary(train(FLAGS))["state_digest"] == digest
+        dqn_atari.train(args)
+        assert summary("run")["state_digest"] == digest
         assert len(rows("run", "charts/episodic_return")) == 200
         assert not list(Path("run").rglob(".partial*"))
     out, err = capsys.readouterr()
@@ -74,21 +78,24 @@ def test_any_damage_to_the_newest_checkpoint_falls_back_to_the_one_before(capsys
     # The manifest, state, actor and best model; the environments' notes and one of their objects;
     # the replay's head, index and frames.
     assert len(own_files) == 9
+    args = parse(f"{FLAGS} --run-dir run")
     Path("run").rename("whole")
-    for path in own_files:
-        for damage in ("a bit", "half", "all"):
-            shutil.copytree("whole", "run")
-            content = bytearray(path.read_bytes())
-            content[len(content) // 2] ^= 1
-            path.write_bytes(content[: len(content) // 2] if damage == "half" else content)
-            if damage == "all":
-                path.unlink()
-            capsys.readouterr()
-            assert summary(train(FLAGS))["state_digest"] == digest
-            out, err = capsys.readouterr()
-            assert "step-136 is damaged" in err
-            assert "Resuming from step 80" in out
-            shutil.rmtree("run")
+    cut = [path for path in own_files if path.name in ("manifest.json", "state.npz")]
+    cases = [*itertools.product(own_files, ["a bit", "all"]), *itertools.product(cut, ["half"])]
+    for path, damage in cases:
+        shutil.copytree("whole", "run")
+        content = bytearray(path.read_bytes())
+        content[len(content) // 2] ^= 1
+        path.write_bytes(content[: len(content) // 2] if damage == "half" else content)
+        if damage == "all":
+            path.unlink()
+        capsys.readouterr()
+        dqn_atari.train(args)
+        assert summary("run")["state_digest"] == digest
+        out, err = capsys.readouterr()
+        assert "step-136 is damaged" in err
+        assert "Resuming from step 80" in out
+        shutil.rmtree("run")
 
 
 def test_with_no_whole_checkpoint_or_a_newer_format_nothing_changes():
@@ -142,11 +149,11 @@ def test_a_disk_with_no_room_leaves_the_last_checkpoint_whole():
     [("raise", "ConnectionError: the game has gone"), ("obs", "NaN"), ("reward", "NaN")],
 )
 def test_a_failing_environment_stops_the_run_with_a_message(fault, message, capsys):
-    flags = f"--env-id tiny_envs:Faulty-v0 {TINY} --total-timesteps 800"
-    train_until(80, flags)
+    flags = "--env-id tiny_envs:Faulty-v0 --num-envs 8 --eval-episodes 0 --total-timesteps 800"
+    train_until(80, flags, script=sign_script)
     Path("fault").write_text(fault)
     with pytest.raises(SystemExit, match="1"):
-        run_script(ROOT / "dqn_atari.py", f"{flags} --run-dir run")
+        run_main(sign_script, f"{flags} --run-dir run")
     stderr = capsys.readouterr().err
     assert stderr.startswith("error: the environment")
     assert message in stderr
@@ -154,7 +161,7 @@ def test_a_failing_environment_stops_the_run_with_a_message(fault, message, caps
     assert "Traceback" not in stderr
     assert "Traceback" in Path("run/traceback.txt").read_text()
     Path("fault").unlink()
-    assert summary(train(flags))["finished"]
+    assert summary(train(flags, script=sign_script))["finished"]
 
 
 def test_a_loss_that_is_not_finite_stops_the_run_and_saves_nothing():

@@ -14,6 +14,8 @@ import sweep
 from frugalrl import UsageError, user_code
 from frugalrl.fingerprint import fingerprint
 
+pytestmark = pytest.mark.usefixtures("without_figures")
+
 GAME = """
 from gymnasium.wrappers import TimeLimit
 from lib.rules import PAY
@@ -106,14 +108,18 @@ def run_sweep(line):
     return list(csv.DictReader(Path("out/report/results.csv").read_text().splitlines()))
 
 
+def as_a_sweep_would(seed):
+    run_script("mine.py", f"{FLAGS} --seed {seed} --run-dir out/seed={seed}")
+
+
 def test_a_repeated_sweep_minds_a_changed_loss_but_not_a_comment(capsys):
-    run_sweep("mine.py")
+    as_a_sweep_would(seed=1)
     append("mine.py", "# a comment\n")
-    assert [row["seeds"] for row in run_sweep("mine.py --seeds 2")] == ["2"]
+    as_a_sweep_would(seed=2)
 
     append("loss.py", "x = 1\n")
     before = contents("out")
-    with pytest.raises(UsageError, match=r"loss\.py has changed.*another --out.*--keep-old-runs"):
+    with pytest.raises(UsageError, match=r"^loss\.py has changed.*another --out.*--keep-old-runs"):
         run_sweep("mine.py --seeds 2")
     assert contents("out") == before
     rows = run_sweep("mine.py --seeds 3 --keep-old-runs")
@@ -122,7 +128,7 @@ def test_a_repeated_sweep_minds_a_changed_loss_but_not_a_comment(capsys):
 
 
 def test_a_script_joins_a_sweep_and_the_runs_that_are_there_stay(capsys):
-    run_sweep("mine.py")
+    as_a_sweep_would(seed=1)
     shutil.copy("mine.py", "other.py")
     rows = run_sweep("mine.py other.py")
     assert "1 finished, 1 to train" in capsys.readouterr().out

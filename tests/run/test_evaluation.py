@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import sign_script
 import tiny_script
 from helpers import (
     CATCH,
     TINY,
     column,
-    command,
     evaluate,
     parse,
     play_episodes,
@@ -21,7 +21,6 @@ from helpers import (
 )
 
 from frugalrl import UsageError, make_envs, open_run, serialize
-from frugalrl import evaluate as evaluation
 
 
 def never_fire(model, obs, key):
@@ -45,7 +44,7 @@ def test_a_policy_that_never_fires_ends_at_the_time_limit():
 
 
 def test_an_environment_with_no_time_limit_gets_one(monkeypatch):
-    monkeypatch.setattr(evaluation, "STEP_LIMIT", 40)
+    monkeypatch.setattr("frugalrl.evaluate.STEP_LIMIT", 40)
     with make_envs("tiny_envs:Endless-v0", 1, 0) as envs:
         assert play_episodes(envs, never_fire, None, 1, (1,)) == [(0, 40, 40)]
 
@@ -74,24 +73,28 @@ def test_the_best_model_is_kept_and_the_last_one_too():
 
 def test_automatic_evaluations_play_a_tenth_of_the_steps_at_most(monkeypatch):
     monkeypatch.setattr("frugalrl.run.MIN_EVAL_INTERVAL", 80)
-    run = train(f"--env-id tiny_envs:Const-v0 {TINY} --eval-episodes 4 --total-timesteps 1000")
+    flags = "--env-id tiny_envs:Const-v0 --num-envs 8 --eval-episodes 4 --total-timesteps 1000"
+    run = train(flags, script=sign_script)
     assert [row["global_step"] for row in rows(run, "eval/episodic_return")] == [80, 480, 880, 1000]
 
 
 def test_evaluation_can_be_off_and_a_video_is_still_made():
-    run = train("--env-id CartPole-v1 --total-timesteps 80 --eval-interval 0 --capture-video")
+    run = train(
+        "--env-id CartPole-v1 --total-timesteps 80 --eval-interval 0 --capture-video",
+        script=sign_script,
+    )
     assert not rows(run, "eval/episodic_return")
     assert video_frames(run / "videos/step-80.mp4").std() > 5
     assert (run / "best_model.npz").exists()
 
 
-def test_a_new_process_plays_the_model_with_its_pixel_statistics():
+def test_a_saved_model_plays_with_its_pixel_statistics(capsys):
     run = train(
         f"{CATCH} --learning-rate 2e-3 --train-frequency 2 --target-network-frequency 50 "
         "--total-timesteps 3000 --exploration-steps 1500"
     )
-    stdout, _ = command(f"--evaluate {run} --eval-episodes 100 --end-e 0 --capture-video")
-    assert json.loads(stdout.splitlines()[-1]) == {
+    evaluate(f"--evaluate {run} --eval-episodes 100 --end-e 0 --capture-video")
+    assert json.loads(capsys.readouterr().out.splitlines()[-1]) == {
         "mean": 1,
         "std": 0,
         "returns": [1] * 100,

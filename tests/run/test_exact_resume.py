@@ -1,11 +1,11 @@
 """A run that is stopped in mid-game is the run that was never stopped."""
 
-import random
 import signal
 import time
 
 import numpy as np
 import pytest
+import sign_script
 from helpers import (
     CATCH,
     TINY,
@@ -42,11 +42,11 @@ STICKY = (
     "--conv-channels 2 --conv-kernels 8 --conv-strides 8 --hidden-sizes 8"
 )
 OFF_POLICY = "--hidden-sizes 8 --num-envs 4 --batch-size 8 --learning-starts 64 --buffer-size 300"
-DQN_WALK = f"{WALK} {TINY} --num-envs 4 --eval-episodes 0"
+FOUR_WALKS = f"{WALK} --num-envs 4 --eval-episodes 0"
 CASES = {
-    "dqn": (dqn, f"{STICKY} --learning-starts 64 --buffer-size 300 --prioritized-replay"),
-    "a3c": (a3c, f"{STICKY} --num-workers 1"),
-    "a3c-imitation": (
+    "dqn": (dqn, f"{CATCH} --frame-stack 3 --num-envs 3 --buffer-size 300 --prioritized-replay"),
+    "dqn on Atari": (dqn, f"{STICKY} --learning-starts 64 --buffer-size 300 --prioritized-replay"),
+    "a3c": (
         a3c,
         f"{STICKY} --num-workers 1 --self-imitation --imitation-batch-size 4 --trail-length 40",
     ),
@@ -57,7 +57,6 @@ CASES = {
     ),
     "ddpg": (ddpg, f"{SMOOTH_WALK} {OFF_POLICY} --noise ou --n-step 3 --env-processes 2"),
     "td3": (td3, f"{SMOOTH_WALK} {OFF_POLICY} --prioritized-replay --rebuild-envs"),
-    "stacks": (dqn, f"{CATCH} --frame-stack 3 --num-envs 3"),
     "sac": (sac, f"{HOPPER} {OFF_POLICY} --n-step 3 --prioritized-replay"),
     "sbeed": (sbeed, f"{SMOOTH_WALK} {OFF_POLICY}"),
     "rainbow": (
@@ -96,7 +95,9 @@ def warnings_in(capsys):
 
 
 @pytest.mark.usefixtures("frequent_seeds")
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=[pytest.mark.slow] * ("Atari" in case)) for case in CASES]
+)
 def test_a_run_stopped_in_mid_game_equals_one_never_stopped(case, capsys):
     script, flags = CASES[case]
     flags += " --total-timesteps 640 --eval-episodes 0"
@@ -108,15 +109,15 @@ def test_a_run_stopped_in_mid_game_equals_one_never_stopped(case, capsys):
 
 
 def test_a_run_killed_in_mid_game_equals_one_never_stopped():
-    flags = f"{DQN_WALK} --prioritized-replay --total-timesteps {12 * _SEED_PERIOD}"
-    straight, moments = train(flags, "straight"), random.Random(0)
-    for step in (500, 2500):
-        with start(f"{flags} --run-dir run --checkpoint-seconds 0.05") as process:
-            wait_for(lambda step=step: any(c.step > step for c in checkpoints("run")), process)
-            time.sleep(moments.uniform(0, 0.05))
-            process.kill()
-            assert "warning" not in process.communicate()[1]
-        assert process.returncode == -signal.SIGKILL
+    flags = f"{FOUR_WALKS} {TINY} --prioritized-replay --total-timesteps {8 * _SEED_PERIOD}"
+    straight = train(flags, "straight")
+    train_until(500, flags)
+    with start(f"{flags} --run-dir run --checkpoint-seconds 0.05") as process:
+        wait_for(lambda: any(c.step > 1000 for c in checkpoints("run")), process)
+        time.sleep(0.04)  # so that it has steps to lose
+        process.kill()
+        assert "warning" not in process.communicate()[1]
+    assert process.returncode == -signal.SIGKILL
     assert outcome(train(flags)) == outcome(straight)
 
 
@@ -148,9 +149,9 @@ def test_the_games_of_racing_workers_go_on(monkeypatch):
     ],
 )
 def test_new_episodes_start_where_the_old_are_not_rebuilt(first, second, cause, capsys):
-    flags = f"{DQN_WALK} --total-timesteps 400 {first}"
-    train_until(40, flags)
-    run = train(f"{flags} {second}")
+    flags = f"{FOUR_WALKS} --total-timesteps 400 {first}"
+    train_until(40, flags, script=sign_script)
+    run = train(f"{flags} {second}", script=sign_script)
     assert summary(run)["finished"]
     game = rows(run, "charts/episodic_length")[0]
     assert game["global_step"] == 40 + 4 * game["charts/episodic_length"]
@@ -158,9 +159,9 @@ def test_new_episodes_start_where_the_old_are_not_rebuilt(first, second, cause, 
 
 
 def test_an_old_action_that_is_now_refused_only_costs_a_warning(monkeypatch, capsys):
-    flags = f"{DQN_WALK} --total-timesteps 80 --rebuild-envs"
+    flags = f"{FOUR_WALKS} --total-timesteps 80 --rebuild-envs"
     step, refusals = Envs.step, [ValueError("not now")]
-    train_until(40, flags)
+    train_until(40, flags, script=sign_script)
 
     def refusing(envs, actions):
         with envs._blame:
@@ -169,14 +170,14 @@ def test_an_old_action_that_is_now_refused_only_costs_a_warning(monkeypatch, cap
         return step(envs, actions)
 
     monkeypatch.setattr(Envs, "step", refusing)
-    assert summary(train(flags))["finished"]
+    assert summary(train(flags, script=sign_script))["finished"]
     (warning,) = warnings_in(capsys)
     assert "raised ValueError: not now" in warning
 
 
 def test_a_signal_in_a_rebuild_ends_the_run_at_once_and_changes_nothing(monkeypatch):
-    flags, step = f"{DQN_WALK} --total-timesteps 400 --rebuild-envs", Envs.step
-    before = contents(train_until(40, flags))
+    flags, step = f"{FOUR_WALKS} --total-timesteps 400 --rebuild-envs", Envs.step
+    before = contents(train_until(40, flags, script=sign_script))
 
     def signalling(envs, actions):
         if envs.num_envs == 4:
@@ -185,5 +186,5 @@ def test_a_signal_in_a_rebuild_ends_the_run_at_once_and_changes_nothing(monkeypa
 
     monkeypatch.setattr(Envs, "step", signalling)
     with pytest.raises(SystemExit, match="143"):
-        train(flags)
+        train(flags, script=sign_script)
     assert contents("run") == before

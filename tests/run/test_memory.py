@@ -4,11 +4,11 @@ import re
 from pathlib import Path
 
 import pytest
+import sign_script
 from helpers import CATCH, contents, parse, summary, train
 
 import dqn_atari
 from frugalrl import UsageError, devices, memory, system
-from frugalrl import system as machine
 from frugalrl.algorithm import build_envs
 
 LARGE = "--env-id tiny_envs:LargeScreen-v0 --num-envs 1"
@@ -30,7 +30,7 @@ def test_a_dry_run_prints_the_settings_and_the_plan_and_writes_nothing(capsys, t
 
 
 def test_an_environment_that_allows_one_instance_still_trains(capsys):
-    run = train("--env-id tiny_envs:Single-v0 --num-envs 1 --total-timesteps 20 --eval-interval 0")
+    run = train("--env-id tiny_envs:Single-v0 --eval-interval 0", script=sign_script)
     assert summary(run)["finished"]
     assert capsys.readouterr().err == ""
 
@@ -52,7 +52,8 @@ def test_sizes_worked_out_by_hand():
     ids=["a library's task", "the user's, which is not stepped for it"],
 )
 def test_the_forecast_of_the_replay_comes_true(task, least, most):
-    flags = f"{task} --total-timesteps 4000 --learning-starts 1e4 --eval-interval 0"
+    network = "--conv-channels 1 --conv-kernels 8 --conv-strides 8 --hidden-sizes 4"
+    flags = f"{task} {network} --total-timesteps 4000 --learning-starts 1e4 --eval-interval 0"
     (forecast,) = [i.size for i in plan(flags) if (i.place, i.cause) == ("disk", "replay")]
     written = sum(map(len, contents(train(flags) / "checkpoints/replay").values()))
     assert least < forecast / written < most
@@ -77,8 +78,8 @@ def test_the_forecast_of_the_replay_comes_true(task, least, most):
     ],
 )
 def test_what_cannot_fit_is_refused_with_flags_that_do(flags, device, named, monkeypatch, tmp_path):
-    monkeypatch.setattr(machine, "free_memory", lambda: (2e9, "free RAM"))
-    monkeypatch.setattr(machine, "free_disk", lambda path: 10e9)
+    monkeypatch.setattr(system, "free_memory", lambda: (2e9, "free RAM"))
+    monkeypatch.setattr(system, "free_disk", lambda path: 10e9)
     monkeypatch.setattr(devices, "free_device_memory", lambda: device)
     with pytest.raises(UsageError) as refusal:
         train(flags)

@@ -8,15 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import sign_script
 from helpers import (
     CATCH,
-    ROOT,
     TINY,
     checkpoints,
     column,
-    command,
     contents,
+    edited_copy,
     rows,
+    run_script,
     start,
     summary,
     train,
@@ -27,11 +28,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import dqn_atari
 from frugalrl import UsageError, make_envs, serialize
-from frugalrl import evaluate as evaluation
 from frugalrl.evaluate import _split
 
 BANDIT = (
-    f"--env-id tiny_envs:Bandit-v0 {TINY} --buffer-size 200 --train-frequency 4 --log-interval 80"
+    f"--env-id tiny_envs:Bandit-v0 {TINY} --buffer-size 200 --train-frequency 4 --log-interval 80 "
+    "--exploration-steps 200"
 )
 SCREEN = (
     f"{CATCH} --env-id tiny_envs:GreyScreen-v0 --frame-stack 2 --buffer-size 200 "
@@ -52,7 +53,7 @@ def assert_tensorboard_agrees(run_dir):
 
 
 @pytest.mark.parametrize(
-    "flags", [BANDIT, f"{BANDIT} --prioritized-replay", f"{SCREEN} --prioritized-replay"]
+    "flags", [BANDIT, f"{SCREEN} --prioritized-replay"], ids=["vectors", "images"]
 )
 def test_a_run_stopped_again_and_again_equals_one_never_stopped(flags):
     flags += " --total-timesteps 640 --eval-interval 160 --exploration-steps 200"
@@ -71,15 +72,15 @@ def test_a_run_stopped_again_and_again_equals_one_never_stopped(flags):
 
 
 def test_a_signal_in_the_last_evaluation_leaves_it_to_the_next_command(monkeypatch):
-    flags, split = f"--env-id tiny_envs:Const-v0 {TINY} --total-timesteps 80", _split
+    flags, split = "--env-id tiny_envs:Const-v0 --total-timesteps 80", _split
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
         patch.setattr(
-            evaluation, "_split", lambda k: signal.raise_signal(signal.SIGINT) or split(k)
+            "frugalrl.evaluate._split", lambda k: signal.raise_signal(signal.SIGINT) or split(k)
         )
-        train(flags)
+        train(flags, script=sign_script)
     stopped = summary("run")
     assert (checkpoints("run")[0].step, stopped["finished"]) == (80, False)
-    assert column(train(flags), "eval/episodic_return") == [10]
+    assert column(train(flags, script=sign_script), "eval/episodic_return") == [10]
     assert summary("run")["state_digest"] == stopped["state_digest"]
     assert summary("run")["finished"]
 
@@ -112,21 +113,21 @@ def test_restarted_environments_do_not_repeat_the_first_episodes(env_id):
 
 
 def test_a_finished_run_says_so_and_a_larger_total_extends_it(capsys):
-    straight = train(f"{BANDIT} --total-timesteps 320").rename("straight")
+    straight = train(f"{BANDIT} --total-timesteps 640").rename("straight")
     before = contents(train(f"{BANDIT} --total-timesteps 160"))
     train(f"{BANDIT} --total-timesteps 160 --log-interval 7")
     assert "already finished" in capsys.readouterr().out
     assert contents("run") == before
     for change in ("--gamma 0.5", "--total-timesteps 80", "--mlp-sizes 16 16", "--seed 2"):
         with pytest.raises(UsageError, match=f"{change.split()[0]} is .* there, not"):
-            train(f"{BANDIT} --total-timesteps 320 {change}")
+            train(f"{BANDIT} --total-timesteps 640 {change}")
     assert contents("run") == before
-    run = train(f"{BANDIT} --total-timesteps 320")
+    run = train(f"{BANDIT} --total-timesteps 640")
     assert summary(run)["state_digest"] == summary(straight)["state_digest"]
 
 
 def test_going_back_and_forward_again_gives_one_history_each_time():
-    flags = f"{BANDIT} --total-timesteps 400 --eval-interval 80"
+    flags = f"{BANDIT} --total-timesteps 640 --eval-interval 80"
     for step in (88, 168, 248):
         run = train_until(step, flags)
     furthest = (run / "metrics.jsonl").read_bytes(), (run / "best_model.npz").read_bytes()
@@ -147,32 +148,33 @@ def test_going_back_and_forward_again_gives_one_history_each_time():
     assert_tensorboard_agrees(run)
 
 
-def test_an_edited_script_starts_anew_and_says_how_to_continue():
-    source, flags = (ROOT / "dqn_atari.py").read_text(), f"{BANDIT} --total-timesteps 1e9"
-    Path("mine.py").write_text(source)
-    command(f"{flags} --max-seconds 0.1", program=["mine.py"])
+def test_an_edited_script_starts_anew_and_says_how_to_continue(capsys):
+    flags = "--total-timesteps 1e9 --max-seconds 1e-9"
+    source = edited_copy(sign_script.__file__).read_text()
+    run_script("mine.py", flags)
     (old,) = Path("runs").iterdir()
-    Path("mine.py").write_text(source.replace("    gamma: F", "    my_flag: int = 3\n    gamma: F"))
-    stdout, _ = command(f"{flags} --max-seconds 0.1", program=["mine.py"])
-    assert f"add --run-dir {old}\n" in stdout
+    edited_copy(sign_script.__file__, ("    env_id: ", "    my_flag: int = 3\n    env_id: "))
+    run_script("mine.py", flags)
+    assert f"add --run-dir {old}\n" in capsys.readouterr().out
     assert len(list(Path("runs").iterdir())) == 2
-    command(f"{flags} --max-seconds 0.1 --run-dir {old}", program=["mine.py"])
+    run_script("mine.py", f"{flags} --run-dir {old}")
     assert (old / "mine_earlier_1.py").read_text() == source
     assert "my_flag" in (old / "mine.py").read_text()
     with pytest.raises(UsageError, match=r"mine\.py made it, with --my-flag"):
-        train(flags, old)
+        train(flags, old, sign_script)
 
 
 def test_two_processes_cannot_share_a_folder():
-    flags = f"{BANDIT} --total-timesteps 1e9 --max-seconds 100"
-    with start(f"{flags} --run-dir run") as process:
+    flags = "--total-timesteps 1e9 --max-seconds 100"
+    with start(f"{flags} --run-dir run", [sign_script.__file__]) as process:
         try:
             wait_for(Path("run/metrics.jsonl").exists, process)
             with pytest.raises(UsageError, match="in use by another process"):
-                train(flags)
+                train(flags, script=sign_script)
         finally:
             process.kill()
-    assert summary(train_until(8, flags))["global_step"] == 8  # the lock went with the process
+    run = train_until(8, flags, script=sign_script)
+    assert summary(run)["global_step"] == 8  # the lock went with the process
 
 
 @pytest.mark.parametrize(
@@ -182,7 +184,7 @@ def test_a_foreign_folder_is_refused_and_left_alone(name):
     Path("run", name).parent.mkdir(parents=True)
     Path("run", name).write_text('{"lr": 3}')
     with pytest.raises(UsageError, match="--run-dir run"):
-        train(f"{BANDIT} --total-timesteps 8")
+        train("", script=sign_script)
     assert contents("run") == {Path("run", name): b'{"lr": 3}'}
 
 

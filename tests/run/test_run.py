@@ -10,13 +10,16 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import sign_script
 from helpers import (
     ROOT,
     TINY,
     column,
     command,
+    edited_copy,
     parse,
     rows,
+    run_script,
     start,
     summary,
     train,
@@ -82,21 +85,24 @@ def test_pong_from_the_command_line_to_an_evaluated_model(monkeypatch):
     assert summary("again")["state_digest"] == result["state_digest"]
 
 
-def test_an_edited_copy_runs_from_another_folder():
-    source = (ROOT / "dqn_atari.py").read_text()
-    edited = source.replace("    gamma: Fraction", "    my_flag: int = 3\n    gamma: Fraction")
-    Path("mine.py").write_text(edited.replace('"losses/q_values"', '"losses/mine"'))
-    command(f"{CONST} --total-timesteps 200 --my-flag 4", program=["mine.py"])
+def test_an_edited_copy_runs_from_another_folder(capsys):
+    edited_copy(
+        sign_script.__file__,
+        ("    env_id: ", "    my_flag: int = 3\n    env_id: "),
+        ("            seen = ", '            run.log({"mine": args.my_flag})\n            seen = '),
+    )
+    run_script("mine.py", "--env-id tiny_envs:Const-v0 --my-flag 4")
     (run,) = Path("runs").glob("mine__*")
-    assert column(run, "losses/mine")
-    assert '"mean": 10.0' in command(f"--evaluate {run}", program=[str(run / "mine.py")])[0]
+    assert column(run, "mine") == [4]
+    run_script(run / "mine.py", f"--evaluate {run}")
+    assert '"mean": 10.0' in capsys.readouterr().out
     with pytest.raises(UsageError, match="--my-flag"):
-        parse(f"--evaluate {run}")
+        parse(f"--evaluate {run}", sign_script)
 
 
 def test_default_folder_follows_the_learning_flags_alone():
-    for flags in ["", "--log-interval 7", "--gamma 0.5"]:
-        dqn_atari.train(parse(f"{CONST} --total-timesteps 8 {flags}"))
+    for flags in ["", "--log-interval 7", "--num-envs 2"]:
+        sign_script.train(parse(flags, sign_script))
     assert len(list(Path("runs").iterdir())) == 2
 
 
@@ -123,16 +129,16 @@ def test_a_break_saves_the_newest_state_of_the_last_loop_and_no_older_one_is_hel
 
 
 def test_max_seconds_stops_the_run():
-    run = train(f"{CONST} --total-timesteps 1e9 --max-seconds 2")
+    run = train("--total-timesteps 1e9 --max-seconds 0.2", script=sign_script)
     assert not summary(run)["finished"]
 
 
 def test_a_terminal_gets_a_bar_and_names_stay_text():
     controller, terminal = pty.openpty()
-    flags = f"{CONST} --total-timesteps 400 --run-dir [red]run"
+    flags = "--env-id tiny_envs:Const-v0 --total-timesteps 4000 --run-dir [red]run"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TERM", "xterm")
-        process = start(flags, stdout=terminal)
+        process = start(flags, [sign_script.__file__], stdout=terminal)
     os.close(terminal)
     shown = b""
     with process, open(controller, "rb", buffering=0) as screen, suppress(OSError):
@@ -149,7 +155,7 @@ def test_the_speed_that_is_shown_counts_the_learning_between_bursts_of_steps():
 
 
 def test_profile_writes_a_trace():
-    run = train(f"{CONST} --total-timesteps 800 --profile")
+    run = train(f"{CONST} --total-timesteps 120 --profile")
     (trace,) = run.glob("profile/**/*.xplane.pb")
     assert b"update" in trace.read_bytes()
 

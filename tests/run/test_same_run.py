@@ -6,25 +6,20 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import (
-    ROOT,
-    column,
-    edited_copy,
-    parse,
-    run_script,
-    stopped_at,
-    summary,
-    train,
-)
+import sign_script
+from helpers import ROOT, column, edited_copy, parse, run_main, run_script, stopped_at, summary
+from sign_runs import train
 from trained import SMALL
 
-import dqn_atari as dqn
+import dqn_atari
 import frugalrl
 import ppo
 import report
 from frugalrl import UsageError
 
-SHORT = f"{SMALL[dqn]} --num-envs 1 --eval-episodes 0 --total-timesteps 80"
+pytestmark = pytest.mark.usefixtures("without_figures")
+
+SHORT = "--eval-episodes 0 --total-timesteps 80"
 TABLE = f"--env-id living_envs:Table {SHORT} --env-kwargs"
 
 
@@ -64,16 +59,16 @@ def test_changed_data_starts_a_new_run(where, capsys):
     Path("maps/deep").mkdir(parents=True)
     Path("maps/deep/one.txt").write_text("#.#")
     for _ in range(2):
-        run_script(dqn.__file__, f"{TABLE} {where}")
+        run_main(sign_script, f"{TABLE} {where}")
     (first,) = runs()
     assert "already finished" in capsys.readouterr().out
 
     Path("maps/deep/one.txt").write_text("#..") if "maps" in where else np.save("rows", np.ones(3))
-    run_script(dqn.__file__, f"{TABLE} {where}")
+    run_main(sign_script, f"{TABLE} {where}")
     changed = "maps" if "maps" in where else "rows.npy"
     assert f"{changed} has changed, so this is a new run" in capsys.readouterr().out
     assert len(runs()) == 2
-    run_script(dqn.__file__, f"--run-dir {first}")
+    run_main(sign_script, f"--run-dir {first}")
     assert f"{changed} has changed since then" in capsys.readouterr().err
 
 
@@ -83,21 +78,21 @@ def test_a_file_that_the_environment_writes_is_no_input():
     flags = f"{TABLE} data=rows.npy journal=moves.txt"
     for step in (20, 40):
         with stopped_at(step):
-            run_script(dqn.__file__, flags)
-    run_script(dqn.__file__, flags)
+            run_main(sign_script, flags)
+    run_main(sign_script, flags)
     (run,) = runs()
     assert column(run, "charts/restarts") == [1, 2]
 
 
 @pytest.mark.parametrize("source", ["source", "source/best_model.npz"])
 def test_a_changed_source_of_weights_starts_a_new_run(source):
-    flags = f"--env-id living_envs:Sign {SHORT}"
-    train(flags, "source")
+    flags = f"--env-id living_envs:Sign {SMALL[dqn_atari]} --num-envs 1 {SHORT}"
+    train(flags, "source", script=dqn_atari)
     for _ in range(2):
-        run_script(dqn.__file__, f"{flags} --init-from {source}")
+        run_main(dqn_atari, f"{flags} --init-from {source}")
     assert len(runs()) == 1
-    train("--total-timesteps 160", "source")
-    run_script(dqn.__file__, f"{flags} --init-from {source}")
+    train("--total-timesteps 160", "source", script=dqn_atari)
+    run_main(dqn_atari, f"{flags} --init-from {source}")
     assert len(runs()) == 2
 
 
@@ -116,7 +111,9 @@ def test_a_model_from_before_an_edit_is_played_by_the_code_of_then(edited, monke
     def write(action, prize):
         Path("game.py").write_text(GAME.format(prize=prize))
         policy = "def policy(args, model, obs, key):\n    return np.full(len(obs), {})\n\n\n"
-        return edited_copy(dqn.__file__, ("ALGORITHM = ", policy.format(action) + "ALGORITHM = "))
+        return edited_copy(
+            sign_script.__file__, ("ALGORITHM = ", policy.format(action) + "ALGORITHM = ")
+        )
 
     def played(flags):
         run_script(script, flags)

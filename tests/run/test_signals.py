@@ -9,7 +9,8 @@ import time
 from pathlib import Path
 
 import pytest
-from helpers import ENVIRONMENT, ROOT, TINY, checkpoints, start, summary, train, wait_for
+import tiny_script
+from helpers import ENVIRONMENT, ROOT, checkpoints, start, summary, train, wait_for
 
 from frugalrl.signals import Stopper
 
@@ -52,7 +53,7 @@ def test_a_run_saves_though_the_reader_of_its_output_has_gone(number, status):
 def test_output_to_a_full_disk_costs_no_work(monkeypatch):
     with open("/dev/full", "w") as full, monkeypatch.context() as patch:
         patch.setattr(sys, "stdout", full)
-        train(f"--env-id tiny_envs:Const-v0 {TINY} --total-timesteps 8 --eval-episodes 0")
+        train("--eval-episodes 0", script=tiny_script)
     assert summary("run")["finished"]
 
 

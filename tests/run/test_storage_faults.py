@@ -13,16 +13,15 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+import sign_script
 from helpers import (
-    CATCH,
-    ROOT,
     TINY,
     checkpoints,
     column,
     contents,
     evaluate,
     parse,
-    run_script,
+    run_main,
     summary,
     train,
     train_until,
@@ -39,7 +38,6 @@ import sbeed
 import td3
 import td7
 from frugalrl import UsageError, devices, system
-from frugalrl import system as machine
 from frugalrl.report.read import read_all
 from replay import Replay
 
@@ -96,17 +94,17 @@ def test_the_replay_may_move_to_another_disk_and_back():
 
 def test_a_video_in_a_read_only_folder_gets_a_message(monkeypatch, capsys):
     """The tests may run as root, whom no permission stops."""
-    train(f"{CATCH} --total-timesteps 8 --eval-episodes 0")
+    train("--env-id tiny_envs:Catch-v0 --eval-episodes 0", script=sign_script)
     with monkeypatch.context() as patch, pytest.raises(UsageError, match="cannot write in run"):
         patch.setattr(os, "access", lambda path, mode: False)
-        evaluate("--evaluate run --eval-episodes 1 --capture-video")
+        evaluate("--evaluate run --eval-episodes 1 --capture-video", sign_script)
 
     def refusing(path, *_, **__):
         raise OSError(errno.EROFS, "Read-only file system", str(path))
 
     monkeypatch.setattr(Path, "mkdir", refusing)
     with pytest.raises(SystemExit, match="1"):
-        run_script(ROOT / "dqn_atari.py", "--evaluate run --eval-episodes 1 --capture-video")
+        run_main(sign_script, "--evaluate run --eval-episodes 1 --capture-video")
     assert "error: cannot use run/videos: Read-only" in capsys.readouterr().err
 
 
@@ -114,7 +112,7 @@ def test_the_advice_on_a_smaller_machine_can_be_followed(monkeypatch):
     flags = f"{FLAGS} --buffer-size 1e7 --total-timesteps 1e7"
     train_until(8, flags)
     with monkeypatch.context() as patch:
-        patch.setattr(machine, "free_memory", lambda: (3e8, "free RAM"))
+        patch.setattr(system, "free_memory", lambda: (3e8, "free RAM"))
         with pytest.raises(UsageError, match="larger machine") as refusal:
             train(flags)
         assert "It would fit" not in str(refusal.value)
@@ -123,7 +121,7 @@ def test_the_advice_on_a_smaller_machine_can_be_followed(monkeypatch):
 
     flags = f"{FLAGS} --keep-checkpoints 1e6"
     train_until(8, f"{FLAGS}", "many")
-    monkeypatch.setattr(machine, "free_disk", lambda path: 1e6)
+    monkeypatch.setattr(system, "free_disk", lambda path: 1e6)
     with pytest.raises(UsageError, match="It would fit with --keep-checkpoints 1"):
         train(flags, "many")
     assert summary(train(f"{flags} --keep-checkpoints 1", "many"))["finished"]
@@ -223,7 +221,7 @@ def test_an_absurd_size_is_refused_by_its_name(script):
 
 
 def test_sizes_that_are_absurd_only_together_are_refused_too(monkeypatch):
-    monkeypatch.setattr(machine, "free_memory", lambda: (1e9, "free RAM"))
+    monkeypatch.setattr(system, "free_memory", lambda: (1e9, "free RAM"))
     with pytest.raises(UsageError, match="--num-steps"):
         parse("--num-steps 1e9", ppo_continuous)
     with pytest.raises(UsageError, match=r"(?s)n-step windows.*--batch-size"):

@@ -5,10 +5,12 @@ import pickle
 import shutil
 import stat
 import sys
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+import sign_script
 from helpers import (
     ENVIRONMENT,
     ROOT,
@@ -17,22 +19,24 @@ from helpers import (
     command,
     contents,
     edited_copy,
+    run_main,
     run_script,
     stopped_at,
     summary,
-    train,
-    train_until,
     wandb_records,
 )
 from living_envs import noted
-from trained import SMALL
+from sign_runs import train, train_until
 
 import dqn_atari as dqn
 import frugalrl
 import report
 from frugalrl import UsageError, credentials, sweep, trust
 
-SHORT = f"{SMALL[dqn]} --num-envs 1 --eval-episodes 0 --total-timesteps 80"
+pytestmark = pytest.mark.usefixtures("without_figures")
+
+SIGN_SCRIPT = [sign_script.__file__]
+SHORT = "--eval-episodes 0 --total-timesteps 80"
 MARK = "open('ran', 'w').close()\n"
 SECRET = "sk-4f9a7c21e0"
 
@@ -56,7 +60,7 @@ def as_a_stranger():
 
 
 def marking_script():
-    return edited_copy(dqn.__file__, ("ALGORITHM = ", f"{MARK}ALGORITHM = "))
+    return edited_copy(sign_script.__file__, ("ALGORITHM = ", f"{MARK}ALGORITHM = "))
 
 
 def marking_module():
@@ -70,9 +74,14 @@ def change_config(run, **changes):
     path.write_text(json.dumps(described | changes))
 
 
+def wait_until_a_copy_is_newer_than_the_run():
+    """An unsigned run's files count as its own until 0.1 s after it has started."""
+    time.sleep(0.2)
+
+
 def refused(flags, capsys):
     with pytest.raises(SystemExit, match="2"):
-        run_script(dqn.__file__, flags)
+        run_main(sign_script, flags)
     return "--trust-code" in capsys.readouterr().err and not Path("ran").exists()
 
 
@@ -83,9 +92,9 @@ def test_a_strangers_script_runs_only_when_trusted(capsys):
         frugalrl.load("run")
     report.main(["run", "--eval-episodes", "1"])
     assert "--trust-code" in Path("report/report.html").read_text()
-    frugalrl.load("run", script=dqn.__file__)
-    run_script(dqn.__file__, "--evaluate run")
-    run_script(dqn.__file__, "--run-dir run --total-timesteps 88")
+    frugalrl.load("run", script=sign_script.__file__)
+    run_main(sign_script, "--evaluate run")
+    run_main(sign_script, "--run-dir run --total-timesteps 88")
     with pytest.raises(UsageError, match="trust_code"):  # going on has not made its script ours
         frugalrl.load(shutil.copy(checkpoints("run")[1].path / "best_model.npz", "run/old.npz"))
     assert not Path("ran").exists()
@@ -105,13 +114,13 @@ def test_what_a_strangers_config_names_runs_only_when_trusted_or_typed(names, ca
     assert refused("--evaluate run", capsys)
     assert refused("--evaluate run --export policy.onnx", capsys)
     assert refused("--run-dir run --total-timesteps 88", capsys)
-    for script in (None, dqn.__file__):
+    for script in (None, sign_script.__file__):
         with pytest.raises(UsageError, match="names the code theirs:"):
             frugalrl.load("run", script=script)
     assert not Path("ran").exists()
 
-    run_script(dqn.__file__, f"--evaluate run {names}")
-    run_script(dqn.__file__, "--evaluate run --trust-code")
+    run_main(sign_script, f"--evaluate run {names}")
+    run_main(sign_script, "--evaluate run --trust-code")
     assert report.main(["run", "--eval-episodes", "1", "--trust-code"]) == 0
     assert Path("run/evaluations").exists()
 
@@ -127,14 +136,14 @@ def test_a_strangers_pickles_are_opened_only_when_trusted(monkeypatch, capsys):
     assert contents("run") == before
 
     with stopped_at(65):
-        run_script(dqn.__file__, f"{flags} --trust-code")
-    run_script(dqn.__file__, "--run-dir run")  # which is ours by now
+        run_main(sign_script, f"{flags} --trust-code")
+    run_main(sign_script, "--run-dir run")  # which is ours by now
     assert column("run", "charts/episodic_return") == list(range(1, 9))
 
 
 def test_a_shipped_script_on_a_registered_task_needs_no_flag_and_nothing_beside_it_runs():
     with as_a_stranger():
-        train(f"--env-id CartPole-v1 {SHORT}")
+        train(f"--env-id CartPole-v1 {SHORT} --mlp-sizes 4", script=dqn)
     for name in ("replay", "optax", "flax"):
         Path(f"run/{name}.py").write_text(MARK)
     change_config("run", script_folder=str(Path("run").resolve()), module_folders=["run"])
@@ -154,6 +163,7 @@ def test_an_own_run_needs_no_flag_after_a_move_and_does_after_a_change():
     Path("elsewhere/copy/imported_code/.DS_Store").touch()
     frugalrl.load("elsewhere/copy")
 
+    wait_until_a_copy_is_newer_than_the_run()
     for index, tamper in enumerate(
         [
             lambda run: (run / "imported_code/gymnasium.py").write_text(MARK),
@@ -185,6 +195,7 @@ def test_an_unsigned_run_is_known_by_having_been_written_here(monkeypatch):
     monkeypatch.setattr(trust, "signatures", lambda *_: [])
     run_script(marking_script(), f"--env-id living_envs:Sign {SHORT} --run-dir run")
     frugalrl.load(Path("run").rename("moved"))
+    wait_until_a_copy_is_newer_than_the_run()
     with pytest.raises(UsageError, match="trust_code"):
         frugalrl.load(shutil.copytree("moved", "downloaded"))
 
@@ -195,15 +206,17 @@ def holders_of(secret):
 
 def test_a_credential_is_written_nowhere_and_is_asked_for_again(capsys):
     flags = f"--env-id living_envs:Service {SHORT} --env-kwargs api_key={SECRET} fails_at=5"
-    shown = "".join(command(f"{flags} --dry-run") + command(f"{flags} --track", expect=1))
+    run_main(sign_script, f"{flags} --dry-run")
+    tracked = command(f"{flags} --track", expect=1, program=SIGN_SCRIPT)
+    shown = "".join([*capsys.readouterr(), *tracked])
     (run,) = Path("runs").iterdir()
     assert "401 for Bearer <hidden>" in shown and "api_key=<hidden>" in shown
     assert noted(SECRET[::-1]) == 41
 
     with pytest.raises(SystemExit, match="2"):
-        run_script(dqn.__file__, f"--run-dir {run}")
+        run_main(sign_script, f"--run-dir {run}")
     assert "give this one again: --env-kwargs api_key=<hidden>" in capsys.readouterr().err
-    run_script(dqn.__file__, f"{flags.replace(SECRET, 'a-new-secret')} --no-track")
+    run_main(sign_script, f"{flags.replace(SECRET, 'a-new-secret')} --no-track")
     assert (summary(run)["finished"], noted("a-new-secret"[::-1])) == (True, 40)
 
     with pytest.raises(UsageError, match="give this one again"):
@@ -278,7 +291,7 @@ def test_a_credential_that_an_earlier_release_stored_stays_out_of_a_report():
 def test_a_private_module_keeps_its_mode_and_is_not_uploaded():
     Path("theirs.py").write_text(f"from living_envs import Sign\nKEY = {SECRET!r}\n")
     Path("theirs.py").chmod(0o600)
-    command(f"--env-id theirs:Sign {SHORT} --track --run-dir run")
+    command(f"--env-id theirs:Sign {SHORT} --track --run-dir run", program=SIGN_SCRIPT)
     assert stat.S_IMODE(Path("run/imported_code/theirs.py").stat().st_mode) == 0o600
     (log,) = Path("run/wandb").glob("offline-run-*/*.wandb")
     artifacts = [r.artifact for r in wandb_records(log) if r.HasField("artifact")]
@@ -301,11 +314,11 @@ def test_the_users_files_in_a_runs_folder_and_at_an_exports_place_stay(capsys):
     Path("run/policy.onnx").write_text("mine")
     train("")
     with pytest.raises(SystemExit, match="2"):
-        run_script(dqn.__file__, "--evaluate run --export run/policy.onnx")
+        run_main(sign_script, "--evaluate run --export run/policy.onnx")
     assert "is no earlier export" in capsys.readouterr().err
-    assert len(holders_of("mine")) == 3 + (b"mine" in Path(dqn.__file__).read_bytes())
+    assert len(holders_of("mine")) == 3
     for _ in range(2):
-        run_script(dqn.__file__, "--evaluate run --export ours.onnx")
+        run_main(sign_script, "--evaluate run --export ours.onnx")
 
 
 def test_a_credential_cannot_name_a_sweeps_folders():

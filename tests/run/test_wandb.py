@@ -10,15 +10,14 @@ from subprocess import DEVNULL
 
 import psutil
 import pytest
+import sign_script
 import tiny_envs
 from helpers import (
-    CATCH,
     ENVIRONMENT,
-    TINY,
     command,
     parse,
     rows,
-    run_script,
+    run_main,
     start,
     summary,
     video_frames,
@@ -28,14 +27,15 @@ from helpers import (
 )
 from trained import SMALL
 
-import dqn_atari
 import frugalrl
 
-BANDIT = f"--env-id tiny_envs:Bandit-v0 {TINY} --track --run-dir run"
+SCRIPT = [sign_script.__file__]
+BANDIT = "--env-id tiny_envs:Bandit-v0 --num-envs 8 --track --run-dir run"
 
 
 def test_wandb_gets_config_metrics_videos_and_code():
-    command(f"{CATCH} --total-timesteps 400 --track --capture-video --run-dir run")
+    flags = "--env-id tiny_envs:Catch-v0 --num-envs 8 --total-timesteps 400"
+    command(f"{flags} --track --capture-video --run-dir run", program=SCRIPT)
     (log,) = Path("run/wandb").glob("offline-run-*/*.wandb")
     records = list(wandb_records(log))
     sent = wandb_rows(log)
@@ -45,7 +45,7 @@ def test_wandb_gets_config_metrics_videos_and_code():
     assert json.loads(config["env_id"]) == "tiny_envs:Catch-v0"
     assert any(record.metric.step_metric == "global_step" for record in records)
     artifacts = {r.artifact.type: r.artifact for r in records if r.HasField("artifact")}
-    code = {"dqn_atari.py", "imported_code/tiny_envs.py"}
+    code = {"sign_script.py", "imported_code/tiny_envs.py"}
     assert {file.path for file in artifacts["code"].manifest.contents} == code
     assert "best" in artifacts["model"].aliases
     for file in artifacts["model"].manifest.contents:
@@ -59,8 +59,8 @@ def test_wandb_gets_config_metrics_videos_and_code():
 
 
 def test_going_back_keeps_one_wandb_run_and_drops_no_row():
-    command(f"{BANDIT} --total-timesteps 160 --checkpoint-seconds 0")
-    command(f"{BANDIT} --total-timesteps 160 --resume-from 136")
+    command(f"{BANDIT} --total-timesteps 160 --checkpoint-seconds 0", program=SCRIPT)
+    command(f"{BANDIT} --total-timesteps 160 --resume-from 136", program=SCRIPT)
     first, second = sorted(Path("run/wandb").glob("offline-run-*/*.wandb"))
     ids = {r.run.run_id for log in (first, second) for r in wandb_records(log) if r.HasField("run")}
     assert ids == {json.loads(Path("run/config.json").read_text())["wandb_id"]}
@@ -73,20 +73,8 @@ def test_going_back_keeps_one_wandb_run_and_drops_no_row():
     assert max(record.history.step.num for record in wandb_records(second)) < 136
 
 
-def test_a_run_that_is_told_to_stop_is_marked_as_preempted():
-    with start(f"{BANDIT} --total-timesteps 1e9") as process:
-        metrics = Path("run/metrics.jsonl")
-        wait_for(lambda: metrics.exists() and metrics.stat().st_size, process)
-        process.terminate()
-        process.communicate(timeout=120)
-    (log,) = Path("run/wandb").glob("offline-run-*/*.wandb")
-    records = list(wandb_records(log))
-    assert any(record.HasField("preempting") for record in records)
-    assert [record.exit.exit_code for record in records if record.HasField("exit")] == [143]
-
-
 def test_training_goes_on_when_the_wandb_service_dies():
-    with start(f"{BANDIT} --total-timesteps 8000") as process:
+    with start(f"{BANDIT} --total-timesteps 8000", SCRIPT) as process:
         metrics = Path("run/metrics.jsonl")
         wait_for(lambda: metrics.exists() and metrics.stat().st_size, process)
         (service,) = [p for p in psutil.Process(process.pid).children() if "wandb" in p.name()]
@@ -106,7 +94,7 @@ def test_tracking_with_no_login_exits_2_and_writes_nothing(tmp_path):
         if name not in ("WANDB_MODE", "WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE")
     }
     env |= {"NETRC": str(tmp_path / "absent")}
-    _, stderr = command(BANDIT, expect=2, env=env, stdin=DEVNULL)
+    _, stderr = command(BANDIT, expect=2, env=env, stdin=DEVNULL, program=SCRIPT)
     assert "wandb login" in stderr
     assert "Traceback" not in stderr
     assert not Path("run").exists()
@@ -118,19 +106,23 @@ def as_the_agent_passes(config):
     return create_sweep_command_args({"args": {k: {"value": v} for k, v in config.items()}})["args"]
 
 
-def test_a_run_that_wandbs_agent_queues_again_resumes():
-    flags = f"{CATCH} --frame-stack 2 --log-info a b --env-wrappers user_envs:doubled --track"
-    with start(f"{flags} --total-timesteps 1e9") as process:
+def test_a_run_that_is_told_to_stop_is_marked_as_preempted_and_resumes_when_queued_again():
+    flags = "--env-id user_envs:Sign --log-info a b --env-wrappers user_envs:doubled --track"
+    with start(f"{flags} --total-timesteps 1e9", SCRIPT) as process:
         wait_for(
             lambda: any(x.stat().st_size for x in Path().glob("runs/*/metrics.jsonl")), process
         )
         process.terminate()
-        process.communicate()
+        process.communicate(timeout=120)
     (log,) = Path("runs").glob("*/wandb/offline-run-*/*.wandb")
-    items = [item for record in wandb_records(log) for item in record.run.config.update]
+    records = list(wandb_records(log))
+    assert any(record.HasField("preempting") for record in records)
+    assert [record.exit.exit_code for record in records if record.HasField("exit")] == [143]
+
+    items = [item for record in records for item in record.run.config.update]
     words = as_the_agent_passes({x.key: json.loads(x.value_json) for x in items if x.key[0] != "_"})
     assert {"--preset=None", "--evaluate=None", "--log_info=['a', 'b']"} <= set(words)
-    run_script(dqn_atari.__file__, shlex.join([*words, "--max-seconds=1e-9", "--no-track"]))
+    run_main(sign_script, shlex.join([*words, "--max-seconds=1e-9", "--no-track"]))
     (run,) = Path("runs").iterdir()
     assert len(rows(run, "charts/restarts")) == 1
 
