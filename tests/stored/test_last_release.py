@@ -1,6 +1,5 @@
 """What users stored with commit 19cf89a, and copied from it. Never remake these fixtures."""
 
-import csv
 import json
 import shutil
 import sys
@@ -9,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import ROOT, column, run_script, summary
+from made_up_runs import run_report
 
 import frugalrl
-import report
 from frugalrl import TrainingRun, UsageError, config, serialize
 
 RELEASE = ROOT / "tests/fixtures/release_2"
@@ -104,11 +103,15 @@ def test_a_stored_run_is_evaluated_and_loaded(name, capsys):
             frugalrl.load(run)
 
 
+@pytest.mark.usefixtures("without_figures")
 def test_all_stored_runs_appear_in_a_report():
-    assert report.main(["runs", "--eval-episodes", "2", "--trust-code"]) == 0
-    with Path("report/results.csv").open(encoding="utf-8-sig") as file:
-        assert len(list(csv.DictReader(file))) == len(COMMANDS)
-    assert len(list(Path("runs").glob("*/evaluations/*.json"))) == len(COMMANDS)
+    assert len(run_report("runs --eval-episodes 0")) == len(COMMANDS)
+
+
+def test_a_report_evaluates_a_stored_run_on_the_users_environment():
+    (row,) = run_report(f"{stored('wrapped')} --eval-episodes 2 --trust-code")
+    assert row["score_is"].endswith("2 episodes")
+    assert len(list(Path("runs").glob("*/evaluations/*.json"))) == 1
 
 
 def test_a_stored_model_keeps_its_code_when_the_run_goes_on_with_other_code():

@@ -1,6 +1,5 @@
 """What users stored with the first release. Never remake these fixtures."""
 
-import csv
 import json
 import shutil
 import subprocess
@@ -17,9 +16,9 @@ from helpers import (
     run_script,
     summary,
 )
+from made_up_runs import run_report
 
 import frugalrl
-import report
 from frugalrl import TrainingRun, UsageError, serialize
 
 RELEASE = ROOT / "tests/fixtures/release_1"
@@ -91,16 +90,22 @@ def test_an_edited_scripts_run_says_how_to_go_on():
     assert frugalrl.load(run, script=today("sac"), trust_code=True).model
 
 
-def test_all_stored_runs_appear_in_a_report(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", ENVIRONMENT["PYTHONPATH"])
+@pytest.mark.usefixtures("without_figures")
+def test_all_stored_runs_appear_in_a_report():
     for name in COMMANDS:
         stored(name)
-    assert report.main(["runs", "--eval-episodes", "4", "--trust-code"]) == 0
-    with Path("report/results.csv").open(encoding="utf-8-sig") as file:
-        table = list(csv.DictReader(file))
+    table = run_report("runs --eval-episodes 0")
     assert len(table) == len(COMMANDS)
     assert all(np.isfinite(float(row["score"])) for row in table)
     assert all(name in Path("report/report.html").read_text("utf-8") for name in COMMANDS)
+
+
+@pytest.mark.usefixtures("without_figures")
+def test_a_report_evaluates_a_stored_run_with_todays_script(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", ENVIRONMENT["PYTHONPATH"])
+    (row,) = run_report(f"{stored('sac')} --eval-episodes 4 --trust-code")
+    assert row["score_is"].endswith("4 episodes")
+    assert np.isfinite(float(row["score"]))
 
 
 def test_replay_py_alone_runs_the_example_of_the_released_page():

@@ -1,13 +1,17 @@
 """Defaults may change and flags may come, and a run goes on as it was started."""
 
+import importlib
 import json
 import shutil
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, edited_copy, run_script, stopped_at, summary
+from helpers import ROOT, edited_copy, parse, run_script, stopped_at, summary
 
 import sweep
+from frugalrl.command_line import remark_on_earlier_runs
+
+pytestmark = pytest.mark.usefixtures("without_figures")
 
 RELEASE = ROOT / "tests/fixtures/release_1"
 COMMANDS = json.loads((RELEASE / "commands.json").read_text())
@@ -67,15 +71,17 @@ def test_another_preset_is_refused_like_any_other_flag(capsys):
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_a_command_of_the_first_release_is_told_where_its_run_is(name, capsys):
+def test_a_command_of_the_first_release_is_told_where_its_run_is(name):
+    def remark(flags):
+        script = importlib.import_module(name)
+        return remark_on_earlier_runs(parse(flags, script), script.PRESETS, flags.split()) or ""
+
     shutil.copytree(RELEASE / "runs", "runs")
     (run,) = Path("runs").glob(f"{name}__*")
-    run_script(ROOT / f"{name}.py", f"{COMMANDS[name]} --dry-run")
-    said = capsys.readouterr().out
+    said = remark(COMMANDS[name])
     assert "To continue the old one, which has --structured-obs False" in said
-    assert f", add --run-dir {run}\n" in said
-    run_script(ROOT / f"{name}.py", f"{COMMANDS[name]} --dry-run --seed 2")
-    assert "--run-dir runs" not in capsys.readouterr().out
+    assert said.endswith(f", add --run-dir {run}")
+    assert "--run-dir runs" not in remark(f"{COMMANDS[name]} --seed 2")
 
 
 def test_it_is_told_so_when_the_defaults_have_changed_too(capsys):

@@ -16,8 +16,8 @@ import sac
 import sweep
 import td3
 from frugalrl import TrainingRun, UsageError, open_run
+from frugalrl.algorithm import jitted_init
 from frugalrl.ray import connect
-from frugalrl.ray import connect as shipping
 from frugalrl.ray.actors import Recipe, Setup
 from frugalrl.ray.sweep import Snapshots, apply_changes, listing
 
@@ -100,7 +100,7 @@ def test_the_last_actor_has_the_spread_times_the_noise_of_the_first(script):
     for rank in (0, 1):
         collector = Setup(args, recipe, {}, pack=None, model=None).collector(rank, seed=1)
         with collector.envs as envs:
-            model = script.init_state(args, envs.describe()).model
+            model = jitted_init(script.init_state, args, envs.describe())().model
             means = script.policy(args, model, envs.obs, None) / 2  # the bounds are -2 and 2
             new, _, _ = collector.collect(model, 10**6)
             deviations.append(np.median(abs(new.actions - means)))
@@ -112,9 +112,10 @@ def test_the_last_actor_has_the_spread_times_the_noise_of_the_first(script):
 )
 def test_dqn_s_actors_end_at_a_ladder_of_epsilons(end_e, ladder):
     flags = f"{CONST} --end-e {end_e} --exploration-spread 16"
-    recipe, ends = recipe_of(dqn_atari, flags), []
+    setup = Setup(parse(flags), recipe_of(dqn_atari, flags), {}, pack=None, model=None)
+    ends = []
     for rank in (0, 0.5, 1):
-        collector = recipe(parse(flags), rank)
+        collector = setup.collector(rank, seed=1)
         with collector.envs:
             ends.append(dqn_atari.epsilon_at(collector._args, 10**9))
     assert ends == pytest.approx(ladder)
@@ -131,7 +132,7 @@ def test_nodes_get_the_user_s_packages_with_their_data_and_no_installed_one(monk
     assert not {"jax", "numpy", "json", "unused.py"} & code.keys()
     with connect.bundle({"my_game": code["my_game"]}) as folder:
         assert {path.name for path in contents(folder)} == {"__init__.py", "1.txt"}
-    monkeypatch.setattr(shipping, "MAX_BYTES", 30)
+    monkeypatch.setattr(connect, "MAX_CODE_BYTES", 30)
     with pytest.raises(UsageError, match="Move large files"), connect.bundle(code):
         pass
 

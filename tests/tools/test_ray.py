@@ -76,6 +76,12 @@ def start():
         process.wait()
 
 
+def the_node(cluster):
+    """Each test leaves one node running, as another takes seconds to start."""
+    running = cluster._machines.keys() - {namespaces.HEAD}
+    return running.pop() if running else cluster.add_node()
+
+
 def newest(run_dir, name):
     try:
         return rows(run_dir, name)[-1][name]
@@ -119,7 +125,7 @@ def test_an_edited_script_trains_through_a_hung_actor_a_lost_node_and_a_kill(clu
         step = newest("run", "global_step")
         wait_for(lambda: checkpoints("run") and checkpoints("run")[0].step > step + 200, process)
 
-    node = cluster.add_node()
+    node = the_node(cluster)
     process = start(cluster, "mine.py", f"{flags} {on_ray}")
     wait_until_it_trains(replaced=0)
     [actor] = processes_of(cluster, node, "ray::Remote")
@@ -130,7 +136,6 @@ def test_an_edited_script_trains_through_a_hung_actor_a_lost_node_and_a_kill(clu
     wait_until_it_trains(replaced=2)
     process.kill()
     output = process.communicate()[0]
-    cluster.kill(node)
     assert "did not answer in time" in output
     assert f"Actor 0 starts on {node}" in output
     assert 0 < max(column("run", "actors/policy_lag")) <= 1  # a chunk of 8 steps earns 1 update
@@ -148,7 +153,7 @@ def test_an_edited_script_trains_through_a_hung_actor_a_lost_node_and_a_kill(clu
     assert set(batch.actions) == {1}
     assert batch.twice.tolist() == (2 * batch.obs).tolist()
 
-    process = start(cluster, "mine.py", f"{flags} --total-timesteps 1e5 --max-seconds 4")
+    process = start(cluster, "mine.py", f"{flags} --total-timesteps 1e5 --max-seconds 1")
     assert f"Resuming from step {saved.step:,}" in process.communicate()[0]
     ended = summary("run")
     assert ended["global_step"] >= saved.step
@@ -161,13 +166,12 @@ def test_a_script_of_the_last_release_trains_with_actors_under_uv(cluster, start
         f"--env-id CartPole-v1 {TINY} --total-timesteps 640 --eval-interval 0 --chunk-steps 4 "
         f"--num-actors 1 --ray-address {namespaces.ADDRESS} --run-dir out"
     )
-    node = cluster.add_node()
+    node = the_node(cluster)
     # Under a parent that Ray takes for `uv run`, with the project's file in a folder above.
     Path("run").write_text(f'{sys.executable} "$@"; exit $?')
     Path("../pyproject.toml").touch()
     process = start(cluster, "released.py", flags, ["bash", "-c", 'exec -a uv bash run "$@"', "-"])
     output = process.communicate(timeout=180)[0]
-    cluster.kill(node)
     assert process.returncode == 0, output
     assert f"Actor 0 starts on {node}" in output
     ended = summary("out")
@@ -181,11 +185,11 @@ def test_a_sweep_moves_a_lost_run_to_another_node_and_saves_on_a_signal(cluster,
         shutil.copy(ROOT / "tests" / name, ".") if "." in name else Path(name).touch()
     line = (
         f"tiny_script.py --out out --eval-episodes 2 --ray-address {namespaces.ADDRESS} {{}} "
-        "-- --total-timesteps 4000 --checkpoint-seconds 0.5"
+        "-- --total-timesteps 2000 --checkpoint-seconds 0.5"
     )
     run_dir = Path("out/seed=1")
 
-    node = cluster.add_node()
+    node = the_node(cluster)
     process = start(cluster, ROOT / "sweep.py", line.format("--ray-files slow"))
     wait_for(lambda: checkpoints(run_dir) and checkpoints(run_dir)[0].step > 10, process)
     cluster.kill(node)
@@ -195,25 +199,24 @@ def test_a_sweep_moves_a_lost_run_to_another_node_and_saves_on_a_signal(cluster,
     output = process.communicate(timeout=60)[0]
     assert process.returncode == 143
     assert "It goes on from its last checkpoint" in output
-    assert 10 < summary(run_dir)["global_step"] == checkpoints(run_dir)[0].step < 4000
+    assert 10 < summary(run_dir)["global_step"] == checkpoints(run_dir)[0].step < 2000
 
     process = start(cluster, ROOT / "sweep.py", line.format(""))
     output = process.communicate(timeout=120)[0]
     assert process.returncode == 0, output
     assert not [p for p in processes_of(cluster, node, "python") if "sleep" in p.cmdline()[-1]]
-    cluster.kill(node)
     ends = [row["global_step"] for row in rows(run_dir, "charts/episodic_return")]
     assert ends == sorted(set(ends))
-    assert np.load(run_dir / "best_model.npz")["steps"] == 4000
+    assert np.load(run_dir / "best_model.npz")["steps"] == 2000
     assert json.loads((run_dir / "config.json").read_text())["script_folder"] == str(Path.cwd())
     assert "2 episodes" in Path("out/report/results.csv").read_text()
 
 
 def test_a_cluster_with_too_few_cpus_is_named(cluster, start):
     flags = f"--env-id CartPole-v1 {TINY} --ray-address {namespaces.ADDRESS} --ray-timeout 5"
-    process = start(cluster, ROOT / "dqn_atari.py", f"{flags} --num-actors 3")
+    process = start(cluster, ROOT / "dqn_atari.py", f"{flags} --num-actors 3 --actor-cpus 2")
     output = process.communicate(timeout=60)[0]
-    assert "error: --num-actors 3 needs 3 CPUs, and only 0 had started after 5 s" in output
+    assert "error: --num-actors 3 needs 6 CPUs, and only 0 had started after 5 s" in output
     assert process.returncode == 2
 
 
@@ -245,10 +248,8 @@ def test_ray_starts_here_and_free_actors_of_unlike_noise_run_ahead_until_a_signa
     assert process.returncode == 143, output
     ended = summary("run")
     assert checkpoints("run")[0].step == ended["global_step"]
-    statistics = serialize.notes_of(
-        Path("run/best_model.npz")
-    ).statistics  # of the actors' wrappers
-    assert statistics["0.NormalizeObservation.obs_rms.count"] > 100
+    of_the_actors = serialize.notes_of(Path("run/best_model.npz")).statistics
+    assert of_the_actors["0.NormalizeObservation.obs_rms.count"] > 100
     assert 0 < ended["updates"] < 0.8 * 8 * (ended["global_step"] - 100)
     _, alive = psutil.wait_procs(family, timeout=10)
     assert not [p for p in alive if p.status() != psutil.STATUS_ZOMBIE]

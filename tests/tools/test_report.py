@@ -87,6 +87,7 @@ def test_runs_are_grouped_by_all_that_differs_and_no_seed_counts_twice():
     assert notes == ["Left out runs/3: it has the settings and seed of runs/2"]
 
 
+@pytest.mark.usefixtures("without_figures")
 def test_the_ranking_says_what_is_within_the_noise():
     arms = {1: [0, 1, 2], 2: [10, 11, 12], 3: [7, 10, 13], 4: [9], 5: [None]}
     for arm, scores in arms.items():
@@ -222,6 +223,7 @@ def test_a_long_evaluation_on_light_environments_plays_each_episode_once():
     assert len({game.env for game in games}) == 512
 
 
+@pytest.mark.usefixtures("without_figures")
 def test_a_damaged_run_is_named_and_a_folder_without_runs_is_refused():
     write_run("runs/good")
     (write_run("runs/bad", seed=2) / "config.json").write_text("{\0}\n")
@@ -236,6 +238,7 @@ def test_a_damaged_run_is_named_and_a_folder_without_runs_is_refused():
             run_report(line)
 
 
+@pytest.mark.usefixtures("without_figures")
 def test_runs_of_earlier_releases_are_reported():
     rows = run_report(f"{shlex.quote(str(ROOT / 'tests/fixtures'))} --eval-episodes 0")
     assert rows

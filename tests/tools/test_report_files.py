@@ -10,6 +10,8 @@ import report
 from frugalrl import UsageError, files
 from frugalrl.report.write import LIST, replace_own_files
 
+pytestmark = pytest.mark.usefixtures("without_figures")
+
 HERE = Path()
 
 

@@ -108,6 +108,7 @@ def test_a_report_over_tasks_has_aggregates_under_the_users_names():
         run_report("runs --label mien Ours")
 
 
+@pytest.mark.usefixtures("without_figures")
 def test_what_lacks_a_task_or_a_reference_is_named(capsys):
     write_comparison()
     write_run("runs/lone", script="third.py", env_id="Maze-v0")
@@ -155,7 +156,8 @@ def test_bad_reference_scores_are_refused_with_their_cause(text, message):
         score_files.read_scales(Path("a.csv"))
 
 
-def test_published_scores_stand_beside_the_aggregates(capsys):
+def test_published_scores_stand_beside_the_aggregates(monkeypatch, capsys):
+    monkeypatch.setattr("frugalrl.report.figures.of_task", lambda task: [])  # it has none of them
     write_comparison()
     Path("paper.csv").write_text("Game,Old,Half done\nPong,14.6,1\nMaze-v0,0,-\nAlien,5,5\n")
     run_report("runs --reference-scores scores.csv --published paper.csv")
@@ -255,6 +257,7 @@ def test_runs_of_stable_baselines3_and_cleanrl_stand_beside_ours():
 SB3_PRINTED = [[128, 22], [256, 27.8], [384, 26.1]]
 
 
+@pytest.mark.usefixtures("without_figures")
 def test_our_own_curves_join_the_tasks_that_have_them(capsys):
     write_run("runs/a", [5.0] * 3, env_id="Hopper-v4")
     write_run("runs/b", [7.0] * 3, env_id="Maze-v0")

@@ -9,6 +9,8 @@ from frugalrl import UsageError
 from frugalrl.report import stats
 from frugalrl.report.read import read_all
 
+pytestmark = pytest.mark.usefixtures("without_figures")
+
 ROW = b'{"global_step": 15, "wall_time": 1, "charts/episodic_return": %s}'
 
 

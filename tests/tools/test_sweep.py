@@ -11,9 +11,20 @@ from pathlib import Path
 
 import psutil
 import pytest
+import sign_script
 import tiny_script
 import yaml
-from helpers import ENVIRONMENT, ROOT, contents, parse, start, summary, wait_for, wandb_records
+from helpers import (
+    ENVIRONMENT,
+    ROOT,
+    contents,
+    edited_copy,
+    parse,
+    start,
+    summary,
+    wait_for,
+    wandb_records,
+)
 
 import ppo_continuous
 import sweep as sweep_py
@@ -23,9 +34,19 @@ from frugalrl.jobs import Job, Place, Room
 from frugalrl.report.read import read_all
 from frugalrl.run import dry_run
 
+pytestmark = pytest.mark.usefixtures("without_figures")
+
 TINY = shlex.quote(tiny_script.__file__)
-KILLS = "            if args.seed == 2 and run.step == 11: os.kill(os.getpid(), 9)\n"
-NEVER_BEGINS = "def train(args):\n    if args.seed == 3: os._exit(7)\n"
+SEED_1_RAISES = ("args.breaks and run.step == 12", "args.seed == 1 and run.step == 12")
+SEED_2_IS_KILLED = (
+    "            actors.collect(",
+    "            if args.seed == 2 and run.step == 11: os.kill(os.getpid(), 9)\n"
+    "            actors.collect(",
+)
+SEED_3_NEVER_BEGINS = (
+    "def train(args):\n",
+    "def train(args):\n    if args.seed == 3: os._exit(7)\n",
+)
 
 
 @pytest.fixture(autouse=True)
@@ -52,13 +73,13 @@ def checked(line, script=tiny_script):
 
 def test_an_edited_copy_with_its_own_environment_is_swept_tracked_and_reported(capsys):
     Path("my code").mkdir()
-    source = (ROOT / "ppo_continuous.py").read_text()
-    edited = source.replace("    gamma: Fraction", "    mine: int = 0\n    gamma: Fraction")
-    Path("my code/mine.py").write_text(edited)
+    own_flag = ("    env_id: ", "    mine: int = 0\n    env_id: ")
+    edited_copy(sign_script.__file__, own_flag, name="my code/mine.py")
     shutil.copy(ROOT / "tests/tiny_envs.py", "my code/beside.py")
-    Path("my code/game.py").write_text("import beside\ndef make(top): return beside.Aim(top)")
-    flags = "--env-id game:make --env-kwargs top=1"  # the report cannot play it without that
-    flags += " --hidden-sizes 4 --batch-size 64 --total-timesteps 64"
+    Path("my code/game.py").write_text(
+        "import beside\ndef make(n): return beside.Screen(actions=n)"
+    )
+    flags = "--env-id game:make --env-kwargs n=2"  # the report cannot play it without that
     line = f"'my code/mine.py' --grid mine=10,9 --out lr --track --eval-episodes 7 -- {flags}"
     assert run_sweep(f"{line} --eval-interval 0") == 0
 
@@ -72,29 +93,22 @@ def test_an_edited_copy_with_its_own_environment_is_swept_tracked_and_reported(c
     assert "[2/2]" in capsys.readouterr().out
 
 
-def test_a_failure_is_named_the_others_go_on_and_a_repeat_skips_them(capsys):
-    line = f"{TINY} --grid breaks=true,false --jobs 1 --eval-episodes 0 --out out"
-    assert run_sweep(line) == 1
-    assert 'breaks=True__seed=1 failed: KeyError: "a fault of' in capsys.readouterr().err
-    good = "out/breaks=False__seed=1"
-    assert summary(good)["finished"]
-    assert "failed" in Path("out/report/report.html").read_text()
-
-    before = contents(good)
-    assert run_sweep(line.replace("true,false", "False")) == 0
-    assert "1 finished, 0 to train" in capsys.readouterr().out
-    assert contents(good) == before
-    assert "--learning-rate is 0.1 there" in checked("--grid breaks=0 -- --learning-rate 1")[1][0]
-
-
-def test_the_summary_counts_seeds_that_raise_are_killed_or_never_begin(capsys):
-    source = Path(tiny_script.__file__).read_text()
-    source = source.replace("            if args.breaks", KILLS + "            if args.breaks")
-    Path("mine.py").write_text(source.replace("def train(args):\n", NEVER_BEGINS))
-    assert run_sweep("mine.py --grid breaks=true --seeds 3 --eval-episodes 0 --out out") == 1
+def test_failures_are_named_and_counted_the_others_go_on_and_a_repeat_skips_them(capsys):
+    edited_copy(tiny_script.__file__, SEED_1_RAISES, SEED_2_IS_KILLED, SEED_3_NEVER_BEGINS)
+    assert run_sweep("mine.py --seeds 4 --jobs 1 --eval-episodes 0 --out out") == 1
+    out, err = capsys.readouterr()
+    assert 'seed=1 failed: KeyError: "a fault of' in err
+    assert "crashed" in out.rpartition("Against")[2]
     (row,) = csv.DictReader(Path("out/report/results.csv").read_text().splitlines())
-    assert row["against_best"] == "3 of 3 seeds crashed"
-    assert "crashed" in capsys.readouterr().out.rpartition("Against")[2]
+    assert row["against_best"] == "3 of 4 seeds crashed"
+    assert "failed" in Path("out/report/report.html").read_text()
+    assert summary("out/seed=4")["finished"]
+
+    before = contents("out/seed=4")
+    assert run_sweep("mine.py --grid seed=4 --eval-episodes 0 --out out") == 0
+    assert "1 finished, 0 to train" in capsys.readouterr().out
+    assert contents("out/seed=4") == before
+    assert "--learning-rate is 0.1 there" in checked("--grid seed=4 -- --learning-rate 1")[1][0]
 
 
 def test_an_unfinished_run_does_not_go_on_with_other_code_unless_asked():
@@ -109,29 +123,26 @@ def is_alive(pid):
     return False
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGUSR1], ids=["ctrl-c", "warning"])
-def test_a_signal_saves_every_run_and_leaves_no_process(number):
+def test_ctrl_c_saves_every_run_and_leaves_no_process_and_a_repeat_goes_on():
     Path("slow").touch()
-    line = f"{TINY} --seeds 3 --jobs 2 --eval-episodes 0 --out out -- --total-timesteps 3000"
+    line = f"{TINY} --seeds 3 --jobs 2 --eval-episodes 0 --out out -- --total-timesteps 1000"
     process = start(line, [str(ROOT / "sweep.py")], start_new_session=True)
     runs = [Path(f"out/seed={seed}") for seed in (1, 2, 3)]
     logs = [run / "metrics.jsonl" for run in runs[:2]]
     wait_for(lambda: all(log.exists() and log.stat().st_size for log in logs), process)
-    os.killpg(process.pid, number)  # as a terminal does
+    os.killpg(process.pid, signal.SIGINT)  # as a terminal does
     assert "Repeat the command" in process.communicate(timeout=60)[0]
-    assert process.returncode == (130 if number == signal.SIGINT else 143)
+    assert process.returncode == 130
     assert not any(is_alive(int(p)) for run in runs[:2] for p in (run / "pids").read_text().split())
     assert not runs[2].exists()
     assert [run.state for run in read_all([Path("out")])[0]][2:] == ["missing"]
     steps = [summary(run)["global_step"] for run in runs[:2]]
-    assert all(0 < step < 3000 for step in steps)
+    assert all(0 < step < 1000 for step in steps)
 
-    if number == signal.SIGUSR1:
-        Path("slow").unlink()
-        assert run_sweep(line.replace("--seeds 3", "--seeds 2")) == 0
-        for run, step in zip(runs, steps, strict=False):
-            assert f"Resuming from step {step}." in (run / "output.log").read_text()
-            assert summary(run)["finished"]
+    Path("slow").unlink()
+    assert run_sweep(line.replace("--seeds 3", "--seeds 1")) == 0
+    assert f"Resuming from step {steps[0]}." in (runs[0] / "output.log").read_text()
+    assert summary(runs[0])["finished"]
 
 
 @pytest.mark.parametrize(
@@ -241,20 +252,34 @@ def test_jobs_get_their_own_cores_and_gpu_and_a_kill_is_named():
     assert killed.cause() == "ended by SIGKILL, perhaps for lack of memory"
 
 
-def test_jobs_may_save_when_the_terminal_has_gone():
-    program = (
-        "import signal, time, pathlib\n"
-        "signal.signal(15, lambda *_: (time.sleep(0.2), print('saved'), exit()))\n"
-        "pathlib.Path('ready').touch(); time.sleep(60)"
-    )
+SAVES_SLOWLY = (
+    "import signal, time, pathlib\n"
+    "signal.signal(15, lambda *_: (time.sleep(0.2), print('saved'), exit()))\n"
+    "pathlib.Path('ready').touch(); time.sleep(60)"
+)
 
+
+def test_jobs_may_save_when_the_terminal_has_gone():
     def watch(*_):
         if Path("ready").exists():
             raise BrokenPipeError
 
     with pytest.raises(BrokenPipeError):
-        jobs.run_all([job := Job("a", ["-c", program], Path("log"))], watch=watch)
+        jobs.run_all([job := Job("a", ["-c", SAVES_SLOWLY], Path("log"))], watch=watch)
     assert job.output == "saved\n"
+
+
+def test_on_a_schedulers_warning_jobs_save_and_no_more_start():
+    def watch(*_):
+        if Path("ready").exists():
+            Path("ready").unlink()
+            signal.raise_signal(signal.SIGUSR1)
+
+    first, second = (Job(name, ["-c", SAVES_SLOWLY], Path(name)) for name in "ab")
+    with pytest.raises(SystemExit, match="143"):
+        jobs.run_all([first, second], at_once=1, watch=watch)
+    assert first.output == "saved\n"
+    assert not second.log.exists()
 
 
 @pytest.mark.parametrize(
