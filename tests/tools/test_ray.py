@@ -180,7 +180,8 @@ def test_a_script_of_the_last_release_trains_with_actors_under_uv(cluster, start
     assert column("out", "charts/episodic_return")
 
 
-def test_a_sweep_moves_a_lost_run_to_another_node_and_saves_on_a_signal(cluster, start):
+@pytest.mark.parametrize("loses_a_node", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_sweep_saves_on_a_signal_and_goes_on_also_after_a_lost_node(loses_a_node, cluster, start):
     for name in ("tiny_script.py", "tiny_envs.py", "slow"):
         shutil.copy(ROOT / "tests" / name, ".") if "." in name else Path(name).touch()
     line = (
@@ -192,13 +193,14 @@ def test_a_sweep_moves_a_lost_run_to_another_node_and_saves_on_a_signal(cluster,
     node = the_node(cluster)
     process = start(cluster, ROOT / "sweep.py", line.format("--ray-files slow"))
     wait_for(lambda: checkpoints(run_dir) and checkpoints(run_dir)[0].step > 10, process)
-    cluster.kill(node)
-    node = cluster.add_node()
-    wait_for(lambda: newest(run_dir, "charts/restarts") == 1, process)
+    if loses_a_node:
+        cluster.kill(node)
+        node = cluster.add_node()
+        wait_for(lambda: newest(run_dir, "charts/restarts") == 1, process)
     process.terminate()
     output = process.communicate(timeout=60)[0]
     assert process.returncode == 143
-    assert "It goes on from its last checkpoint" in output
+    assert ("It goes on from its last checkpoint" in output) == loses_a_node
     assert 10 < summary(run_dir)["global_step"] == checkpoints(run_dir)[0].step < 2000
 
     process = start(cluster, ROOT / "sweep.py", line.format(""))
