@@ -37,8 +37,9 @@ import ppo
 import sac
 import td3
 import td7
-from frugalrl import TrainingRun, UsageError, make_envs, serialize, signals, system
+from frugalrl import TrainingRun, UsageError, make_envs, signals, system
 from frugalrl.envs import pickling
+from frugalrl.model_file import notes_of
 from frugalrl.run import dry_run
 
 ONE = "--num-envs 1 --eval-episodes 0"
@@ -256,7 +257,7 @@ def test_a_model_is_played_with_the_statistics_of_its_wrappers(wrapper, capsys):
 
 def test_statistics_go_on_without_the_object_and_in_a_new_run():
     def count(run):
-        statistics = serialize.notes_of(Path(run, "best_model.npz")).statistics
+        statistics = notes_of(Path(run, "best_model.npz")).statistics
         return statistics["0.NormalizeObservation.obs_rms.count"]
 
     flags = f"--env-id living_envs:Connected --env-wrappers living_envs:normalized {ONE}"

@@ -15,7 +15,8 @@ import test_rainbow
 import test_td7
 from helpers import ROOT, TINY, checkpoints, column, edited_copy, rows, summary, wait_for
 
-from frugalrl import ArraySpec, serialize
+from frugalrl import ArraySpec
+from frugalrl.model_file import notes_of
 from replay import Replay
 
 CATCH = (
@@ -250,7 +251,7 @@ def test_ray_starts_here_and_free_actors_of_unlike_noise_run_ahead_until_a_signa
     assert process.returncode == 143, output
     ended = summary("run")
     assert checkpoints("run")[0].step == ended["global_step"]
-    of_the_actors = serialize.notes_of(Path("run/best_model.npz")).statistics
+    of_the_actors = notes_of(Path("run/best_model.npz")).statistics
     assert of_the_actors["0.NormalizeObservation.obs_rms.count"] > 100
     assert 0 < ended["updates"] < 0.8 * 8 * (ended["global_step"] - 100)
     _, alive = psutil.wait_procs(family, timeout=10)
