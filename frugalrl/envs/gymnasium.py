@@ -256,7 +256,7 @@ class Group:
         return self.bytes_each * len(self.envs)
 
     def step(self, actions: np.ndarray) -> Stepped:
-        with self._may_hang:
+        with self.envs[0].callers_random, self._may_hang:
             result: tuple[Any, ...] = self._vector.step(actions)
         arrays, rewards, terminated, truncated, _ = result
         last, after_resets = self._seen(arrays), None

@@ -175,8 +175,9 @@ class CheckedEnv(gym.Wrapper):
 
     def __init__(self, recipe: Recipe, seed: int) -> None:
         self._request = recipe.request
+        self.callers_random = CallersRandom(is_needed=recipe.is_users)
         self.global_random = GlobalRandom(seed, is_needed=recipe.is_users)
-        with self.global_random:
+        with self.callers_random, self.global_random:
             env, self.time_limit = recipe.make()
         super().__init__(env)
         try:
@@ -203,7 +204,7 @@ class CheckedEnv(gym.Wrapper):
     def reset(self, **arguments: Any) -> tuple[Any, dict[str, Any]]:
         counter = self._counter
         steps = counter.episode_lengths if counter else 0
-        with self.global_random:
+        with self.callers_random, self.global_random:
             try:
                 result = self.env.reset(**arguments)
             except TypeError as error:
@@ -223,7 +224,7 @@ class CheckedEnv(gym.Wrapper):
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         if self.is_held:
             return self.arrays, 0.0, False, False, {}
-        with self.global_random:
+        with self.global_random:  # its group keeps the caller's, once for all their steps
             try:
                 obs, reward, terminated, truncated, info = self.env.step(action)
             except ValueError as error:  # here, or in any wrapper on the way
@@ -258,11 +259,11 @@ class CheckedEnv(gym.Wrapper):
         self._counter = wrappers.score_counter(self.env)
 
     def render(self) -> Any:
-        with GlobalRandom(0):  # a video must not change the episode
+        with CallersRandom(), GlobalRandom(0):  # a video must not change the episode
             return self.env.render()
 
     def close(self) -> None:
-        with self.global_random:
+        with self.callers_random, self.global_random:
             self.env.close()
 
     def _counted_score(self) -> Any:
@@ -363,34 +364,46 @@ def _is_info(value: Any) -> bool:
 
 
 class GlobalRandom:
-    """Inside this block `random` and `np.random` are this environment's, and after it as before.
+    """Inside this block `random` and `np.random` are this environment's own.
 
-    An environment's course then depends on its seed alone: not on those that share its process, on
-    an evaluation, or on what the script draws.
+    Its course then depends on its seed alone: not on those that share its process, on an
+    evaluation, or on what the script draws. Use it inside a `CallersRandom`.
     """
 
     def __init__(self, seed: int, is_needed: bool = True) -> None:
         self._is_needed = is_needed
-        self._outer = _RandomState(random.getstate())
         self.seed(seed)
 
     def seed(self, seed: int) -> None:
         self._numpy: Any = np.random.MT19937(seed)  # the kind that `np.random.seed` needs
-        self._own = _RandomState(random.Random(seed).getstate())
+        self._python = _RandomState(random.Random(seed).getstate())
 
     def __enter__(self) -> None:
-        self._swap(self._outer, self._own)
+        if self._is_needed:
+            random.setstate(self._python.state)
+            set_bit_generator(self._numpy)
 
     def __exit__(self, *_: object) -> None:
-        self._swap(self._own, self._outer)
-
-    def _swap(self, leaving: _RandomState, coming: _RandomState) -> None:
         if self._is_needed:
-            leaving.catch_up()
-            random.setstate(coming.state)
-            outer = get_bit_generator()
+            self._python.catch_up()
+            self._numpy = get_bit_generator()
+
+
+class CallersRandom:
+    """After this block `random` and `np.random` are as they were before it."""
+
+    def __init__(self, is_needed: bool = True) -> None:
+        self._is_needed, self._python = is_needed, _RandomState(random.getstate())
+
+    def __enter__(self) -> None:
+        if self._is_needed:
+            self._python.catch_up()
+            self._numpy = get_bit_generator()
+
+    def __exit__(self, *_: object) -> None:
+        if self._is_needed:
+            random.setstate(self._python.state)
             set_bit_generator(self._numpy)
-            self._numpy = outer
 
 
 class _RandomState:

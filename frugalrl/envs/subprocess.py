@@ -145,9 +145,7 @@ class Processes:
 
     def step(self, actions: np.ndarray) -> Stepped:
         shares = [actions[worker.rows] for worker in self._workers]
-        messages = [
-            cloudpickle.dumps(("step", (x.tobytes(), x.dtype.str, x.shape))) for x in shares
-        ]
+        messages = [pickle.dumps(("step", (x.tobytes(), x.dtype.str, x.shape))) for x in shares]
         lasts, resets, *columns = zip(*_call(self._workers, messages), strict=True)
         rewards, terminated, truncated = (np.array(list(_chained(x))) for x in columns)
         after_resets = None
@@ -191,7 +189,7 @@ class Processes:
         """Of the first environment whose worker still answers."""
         for worker in self._workers:
             if not worker.owes_answer:
-                worker.ask(cloudpickle.dumps(("statistics", ())))
+                worker.ask(pickle.dumps(("statistics", ())))
                 if not isinstance(answer := worker.answer(), Failure):
                     return answer
         return {}
@@ -222,7 +220,7 @@ class Processes:
         return Seen(arrays, list(_chained(masks)), list(_chained(infos)))
 
     def _call_first(self, method: str, *arguments: Any) -> Any:
-        return _call(self._workers[:1], [cloudpickle.dumps((method, arguments))])[0]
+        return _call(self._workers[:1], [pickle.dumps((method, arguments))])[0]
 
     def _call_living(self, method: str, *columns: Any, otherwise: Any) -> list[Any]:
         """An answer for each environment, also after a worker has died or hung."""
@@ -230,7 +228,7 @@ class Processes:
         for worker in self._workers:
             answer = None
             if not worker.owes_answer:
-                worker.ask(cloudpickle.dumps((method, [column[worker.rows] for column in columns])))
+                worker.ask(pickle.dumps((method, [column[worker.rows] for column in columns])))
                 answer = worker.answer()
             if isinstance(answer, Failure) and not worker.owes_answer:  # such as a full disk
                 raise answer.error
@@ -241,7 +239,7 @@ class Processes:
     def _call(self, method: str, *columns: Any) -> list[Any]:
         """Each worker gets its own rows of the arguments."""
         shares = [[column[worker.rows] for column in columns] for worker in self._workers]
-        return _call(self._workers, [cloudpickle.dumps((method, share)) for share in shares])
+        return _call(self._workers, [pickle.dumps((method, share)) for share in shares])
 
 
 def _call(workers: Sequence[Worker], messages: Sequence[bytes]) -> list[Any]:

@@ -12,7 +12,7 @@ from made_to_order import TWO, VECTOR, make, play
 
 from frugalrl import UsageError, make_envs
 from frugalrl.envs.make import _as_shipped
-from frugalrl.envs.single import GlobalRandom
+from frugalrl.envs.single import CallersRandom, GlobalRandom
 from frugalrl.envs.spec import Episode
 from frugalrl.errors import explanation
 
@@ -135,9 +135,9 @@ def test_an_environment_that_seeds_them_itself_gets_the_usual_numbers():
 def test_its_random_is_an_undisturbed_generator_however_seldom_or_much_it_draws():
     own, plain, rng = GlobalRandom(7), random.Random(7), np.random.default_rng(0)
     random.seed(8)
-    scripts_own = random.Random(8)
+    scripts_own, callers = random.Random(8), CallersRandom()
     for words, gausses in rng.choice([0, 0, 1, 2, 623, 624, 625], (400, 2)).tolist():
-        with own:
+        with callers, own:
             assert random.getrandbits(32 * words) == plain.getrandbits(32 * words)
             assert gausses != 1 or random.gauss() == plain.gauss()
         assert gausses != 2 or random.gauss() == scripts_own.gauss()

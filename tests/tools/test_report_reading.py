@@ -39,6 +39,16 @@ def test_a_damaged_tensorboard_record_is_left_out_and_named(place):
     assert notes[0].endswith(f"tfevents.1: the record at byte {size}")
 
 
+@pytest.mark.parametrize("tail", [lambda record: record[:-1] + b"?", lambda _: bytes(40)])
+def test_damage_at_the_end_of_tensorboards_file_is_named_too(tail):
+    file = write_events("runs/CartPole-v1/PPO_1", [1, 2, 3])
+    size = 2 * len(content := file.read_bytes()) // 3
+    file.write_bytes(content[:size] + tail(content[size:]))
+    (run,), _, notes = read_all([Path("runs")])
+    assert run.curve[:, 0].tolist() == [10, 20]
+    assert notes[0].endswith(f"the record at byte {size}")
+
+
 @pytest.mark.parametrize("place", ["tb", "results-v2", "Task-v0_after_Acrobot-v1", "MyTask-v0"])
 def test_the_task_of_a_baseline_is_asked_for_and_never_guessed(place):
     write_run("runs/ours")
