@@ -59,7 +59,7 @@ class Args(frugalrl.OffPolicyArgs):
     updates_per_step: Annotated[float, frugalrl.Range(1e-9, 1e4, "from 1e-9 to 1e4")] = 1.0
     """the update-to-data (replay) ratio: updates per step after learning-starts"""
     updates_per_call: frugalrl.Size = 16
-    """updates that wait for each other, to run in one jitted call"""
+    """updates that are gathered to run in one jitted call"""
 
     # Replay
     n_step: Annotated[int, frugalrl.Range(1, 10**5, "from 1 to 1e5")] = 1

@@ -101,7 +101,7 @@ class Args(frugalrl.OffPolicyArgs):
     max_grad_norm: NonNegative = 10.0
     """clip the gradient to this norm; 0 for no clipping"""
     updates_per_call: Annotated[int, frugalrl.Range(1, 64, "from 1 to 64")] = 1
-    """updates that wait for each other, to run in one jitted call"""
+    """updates that are gathered to run in one jitted call"""
 
     # Exploration
     noisy_std: NonNegative = 0.5

@@ -10,7 +10,7 @@ Transitions sit in one ring, in order of arrival: number i has index i and slot 
 has a row in every column, the address of its newest frame, and a link to the next transition of
 its episode. A stream is a source of consecutive transitions, usually one environment.
 
-In a run, FrugalRL hands the replay a disk and perhaps a GPU. They use no name with an underscore.
+In a run, FrugalRL hands the replay a disk and perhaps a GPU. They use only its public names.
 """
 
 import functools
@@ -100,7 +100,7 @@ class ChunkFrames(NamedTuple):
 
 @dataclass(eq=False)
 class _LoadedStream:
-    """No row can have this as its name, so it only waits to be overwritten."""
+    """Stands for a stream after `load`. `add` cannot name it, so its episode is cut off."""
 
     name: int | str | None = None
     had_ended: bool = True
@@ -423,7 +423,7 @@ class Replay:
         if self.alpha:
             strata = (np.arange(rows) + self._rng.random(rows)) / rows
             slots[:, 0] = self._tree.find(self._rng.permutation(strata))
-            shares = self._tree.get(slots[:, 0]).reshape(updates, batch_size)
+            shares = self._tree.get(slots[:, 0]).reshape(updates, batch_size)  # priority ** alpha
             weights = (shares.min(axis=1, keepdims=True) / shares) ** beta
             weights = weights.astype(np.float32).ravel()
         else:

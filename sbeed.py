@@ -82,7 +82,7 @@ class Args(frugalrl.OffPolicyArgs):
     updates_per_step: Annotated[float, frugalrl.Range(1e-9, 1e4, "from 1e-9 to 1e4")] = 0.0625
     """the update-to-data (replay) ratio: updates per step after learning-starts"""
     updates_per_call: frugalrl.Size = 8
-    """updates that wait for each other, to run in one jitted call"""
+    """updates that are gathered to run in one jitted call"""
 
 
 PRESETS: dict[str, dict[str, Any]] = {

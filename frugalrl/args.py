@@ -31,7 +31,7 @@ class Formerly:
 
 
 Count = Annotated[int, Range(1, math.inf, "1 or more")]
-Size = Annotated[int, Range(1, 10**9, "from 1 to 1e9")]  # of an array, which the plan then checks
+Size = Annotated[int, Range(1, 10**9, "from 1 to 1e9")]  # of an array, which must also fit
 Whole = Annotated[int, Range(0, math.inf, "0 or more")]
 Positive = Annotated[float, Range(math.ulp(0), math.inf, "a finite number above 0")]
 NonNegative = Annotated[float, Range(0, math.inf, "a finite number, 0 or more")]
@@ -107,7 +107,7 @@ class RunArgs(metaclass=_WithPresets):
     # Stopping and resuming
     run_dir: str | None = None
     """the run's folder, to start or to continue; by default one under runs/"""
-    checkpoint_seconds: NonNegative | None = None
+    checkpoint_seconds: NonNegative | None = None  # run.py has the rule for the default
     """time between checkpoints; by default 120, or more where saves would cost over 0.5%"""
     keep_checkpoints: Count = 5
     """how many of the newest checkpoints stay on disk"""
@@ -198,17 +198,17 @@ class AlgorithmArgs(RunArgs):
 
 @dataclass(frozen=True, kw_only=True)
 class OffPolicyArgs(ActorArgs, AlgorithmArgs):
-    """The same for scripts with a replay, which can also collect on Ray."""
+    """Scripts with a replay extend this. They can also collect on Ray."""
 
     # Speed
     updates_per_call: Size = 1
-    """updates that wait for each other, to run in one jitted call"""
+    """updates that are gathered to run in one jitted call"""
     frames_on: Literal["auto", "device", "host"] = "auto"
     """where batches of images are gathered from; it does not change what is learned"""
 
 
 def check_share(name: str, amount: float) -> None:
-    """Of CPUs or GPUs, as Ray counts them."""
+    """Refuse an amount of CPUs or GPUs that Ray cannot set aside."""
     if amount % 1 and not 1e-4 <= amount < 1:
         raise UsageError(f"{flag(name)} must be whole, or from 0.0001 to 1, not {amount:g}")
 

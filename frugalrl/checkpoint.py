@@ -47,14 +47,14 @@ class Progress:
     ended_early_of: int | None = None  # the --total-timesteps under which the script left its loop
     recent_returns: list[float] = field(default_factory=list)
     loss_sums: dict[str, list[float]] = field(default_factory=dict)  # and counts, for the next row
-    gauges: dict[str, Any] = field(default_factory=dict)  # latest values, likewise
+    gauges: dict[str, Any] = field(default_factory=dict)  # latest values, for the next row
     longest_episode: int = 0
     best_score: float | None = None
     evaluated_at: int = 0
     evaluation_steps: int = 0  # that the last one took
     seconds: dict[str, float] = field(default_factory=dict)  # the time table, up to this process
-    learning_steps: int = 0  # outside warm-ups, likewise
-    envs: Any = None
+    learning_steps: int = 0  # outside warm-ups, up to this process
+    envs: Any = None  # what new episodes start from, if the old ones cannot go on
 
     def has_reached(self, total_timesteps: int) -> bool:
         return max(self.step, self.ended_early_of or 0) >= total_timesteps
@@ -73,7 +73,7 @@ class Store(Protocol):
 
 
 class Saver:
-    """Saves a state and its stores. It changes no checkpoint before `go_on`."""
+    """Saves a state and its stores. It changes no checkpoint before `rewind_folder`."""
 
     def __init__(self, run_dir: Path, args: RunArgs) -> None:
         self._run_dir, self._args = run_dir, args
@@ -129,13 +129,13 @@ class Saver:
                 self._stores[name].load(path)
 
     def remove_leftovers(self) -> None:
-        """Of killed saves, as the disk may be full. Call it before a store can write new files."""
+        """Free the disk of what killed saves left. Call it before a store can write new files."""
         if self._checkpoints.root.exists() and self._untidied:
             self._checkpoints.prune(None, self._untidied)
         self._untidied = []
 
-    def go_on(self) -> None:
-        """Make the folder agree with the chosen checkpoint."""
+    def rewind_folder(self) -> None:
+        """Make the logs and the best model agree with the chosen checkpoint."""
         for outdated in (files.SUMMARY, files.ERROR):
             (self._run_dir / outdated).unlink(missing_ok=True)
         self.chosen = self.chosen and self._checkpoints.make_newest(self.chosen)

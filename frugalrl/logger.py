@@ -49,6 +49,8 @@ class Logger:
         self._this_iteration: list[Mapping[str, Any]] = []
         self._last_iteration: list[Mapping[str, Any]] = []  # a device may still be computing these
         self._scores: list[float] = []  # that the terminal has not shown
+        if progress.step:
+            self.write({"charts/restarts": progress.restarts})
 
     def write(self, row: Mapping[str, float]) -> None:
         wall_time = sum(self._progress.seconds.values()) + self._clock.elapsed()
@@ -94,7 +96,7 @@ class Logger:
         self._read_gauges()
 
     def close(self) -> None:
-        """Of the loop. Rows may still follow, until `finish`."""
+        """Ends the progress bar and the profile. Rows may still follow, until `finish`."""
         self.speed.close()
         self._display.close(self._progress.step)
 
@@ -147,6 +149,10 @@ class Logger:
         progress.loss_sums.clear()
         progress.gauges.clear()
         self.write(row)
+
+
+def replay_metrics(name: str, replay: Any) -> dict[str, float]:
+    return {f"{name}/size": len(replay), f"{name}/bytes": replay.nbytes}
 
 
 def _as_number(name: str, value: Any) -> float:
@@ -208,7 +214,10 @@ def _wait_for(results: Any) -> None:
 
 
 class Tracker:
-    """Writes rows on the calling thread, so that a checkpoint knows where each log ends."""
+    """Writes the `Logger`'s rows to metrics.jsonl, TensorBoard and, with --track, wandb.
+
+    It does so on the calling thread, so that a checkpoint knows where each log ends.
+    """
 
     def __init__(self, run_dir: Path, first_step: int) -> None:
         self.run_dir = run_dir

@@ -105,10 +105,10 @@ class Planner:
         self._trials: dict[str, Any] = {}  # small replays, by the shapes of their observations
 
     def plan(self, args: Any, spec: Any, other_envs: Envs | None = None) -> Plan:
-        """`other_envs` go with other flags than the run's, which are only tried."""
+        """With `other_envs`, it is a plan for smaller settings that might be advised."""
         make_store, envs = self._algorithm.make_store, other_envs or self._envs
         store: Any = make_store(args, spec) if make_store else None
-        migrate.refuse_released_replay(store)
+        migrate.refuse_old_replay_py(store)
         plan = Plan(spec=spec, replay_capacity=getattr(store, "capacity", None))
         plan.add("RAM", "libraries", _LIBRARY_BYTES)
         if envs:
@@ -178,9 +178,11 @@ class Planner:
         plan.add("RAM", "batches on their way", waiting * batch_bytes, "batch")
         if hasattr(store, "defer_priorities"):  # a replay
             steps = store.updates_per_call * store.batch_size * store.n_step
-            plan.add("RAM", "drawing a batch's n-step windows", 32 * steps, "batch")
+            size = 32 * steps  # the slots, rewards and masks, with NumPy's temporary arrays
+            plan.add("RAM", "drawing a batch's n-step windows", size, "batch")
         plan.add("RAM", "the state's copy in a save", state_bytes, "network")
-        saves = args.keep_checkpoints + 1  # the oldest goes only when the newest is whole
+        # The oldest goes only when the newest is whole. Each has a copy of the best model too.
+        saves = args.keep_checkpoints + 1
         plan.add("disk", f"{saves} checkpoints and models", 1.25 * saves * state_bytes, "network")
         if self.room.shortage(plan):  # compiling for a GPU tries kernels on real buffers
             return

@@ -1,7 +1,8 @@
 """All that knows of earlier releases: their config.json, their scripts and their checkpoints.
 
 What they stored is brought to today's form as it is opened, and no file is ever changed. Only
-replay.py reads its own older files, as it must work alone.
+replay.py reads its own older files, as it must work alone. A new flag says with `Formerly` what
+value older runs had in effect.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ from frugalrl.fingerprint import fingerprint, long_fingerprint
 if TYPE_CHECKING:
     from frugalrl.checkpoint import Checkpoint
 
-# For a store of today, each store of then that holds a part of it, and how its names change.
+# For each of today's stores, the old stores that hold its parts, and how their names change.
 _MOVES = {
     "rollout": [("actor", r"rollout/(.+)", r"columns/\1"), ("actor", r"row", r"row")],
     "actor": [("actor", r"(?!rollout/|row$|starts$).+", r"\g<0>")],
@@ -36,7 +37,7 @@ _MOVES = {
         (r"density-(\d+)", r".+", r"{}/density/\g<0>"),
     ],
 }
-# The first release's scripts, by their fingerprints.
+# The scripts of the first release, aec0ea7, by their fingerprints.
 _FIRST_SCRIPTS = {
     "faab825f38b6d967e39dab34715d209b": "a3c_pseudocount.py",
     "858a699fbb818845f233613192604ffc": "ddpg.py",
@@ -48,7 +49,7 @@ _FIRST_SCRIPTS = {
     "b10bde2f48e75e48f9d2b6cf63ae0e66": "dqn_atari.py",
     "5e36680994fcb546e85ca54b66a02960": "dqn_atari.py",
 }
-# The last release's, likewise.
+# Those of the last release, 19cf89a.
 RELEASED_SCRIPTS = {
     "482e9f76874fe31a2fc3c72b93c2eebd",  # a3c_pseudocount.py
     "993f123e31ae569fb4385dba0be4936c",  # ddpg.py
@@ -90,7 +91,7 @@ def upgrade_config(config: dict[str, Any], run_dir: Path) -> None:
 
 
 def _with_plain_numbers(word: str) -> str:
-    """Such as 0.5 for 0.50, which was read as a number and is now asked about."""
+    """Such as 0.5 for 0.50, which was read as a number and is now refused as ambiguous."""
 
     def plain(number: re.Match[str]) -> str:
         with suppress(ValueError, SyntaxError):
@@ -107,7 +108,7 @@ def lasting_entries(config: dict[str, Any]) -> dict[str, Any]:
     return {"first_code": config["first_code"]} if "first_code" in config else {}
 
 
-def code_of_unnoted_models(config: dict[str, Any]) -> dict[str, str] | None:
+def code_of_format_1_models(config: dict[str, Any]) -> dict[str, str] | None:
     return config.get("first_code")
 
 
@@ -144,8 +145,8 @@ def was_written_here(run_dir: Path, config: dict[str, Any], paths: list[Path]) -
 # Scripts
 
 
-def refuse_released_replay(store: Any) -> None:
-    """Half of that class was inherited from modules that are gone."""
+def refuse_old_replay_py(store: Any) -> None:
+    """The `Replay` of 19cf89a inherited half of its methods from modules that are gone."""
     if [kind.__name__ for kind in type(store).__mro__[-3:-1]] == ["Replay", "Plumbing"]:
         raise UsageError(
             f"{inspect.getfile(type(store).__mro__[-3])} is a copy of the last release's "

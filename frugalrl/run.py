@@ -38,7 +38,7 @@ from frugalrl.envs.spec import Episode, Spec
 from frugalrl.errors import UsageError
 from frugalrl.evaluate import Evaluator, check_rendering
 from frugalrl.init_from import init_from
-from frugalrl.logger import Logger, Tracker, check_wandb_login
+from frugalrl.logger import Logger, Tracker, check_wandb_login, replay_metrics
 from frugalrl.run_dir import RunFolder
 from frugalrl.signals import Stopper
 from frugalrl.terminal import forgiving_output, say
@@ -192,7 +192,7 @@ class TrainingRun:
         list, deque or dict that holds arrays, numbers and the like.
         """
         self._leave_if_idle()
-        migrate.refuse_released_replay(store)
+        migrate.refuse_old_replay_py(store)
         saved: Any = store
         if not hasattr(store, "save"):
             self._objects.append(saved := serialize.ObjectStore(name, store))
@@ -391,9 +391,7 @@ class TrainingRun:
                 set_priorities(*given, **named)
 
         replay.timer, replay.update_priorities = partial(timing.timed, "replay"), wait_and_set
-        self._metric_sources.append(
-            lambda: {f"{name}/size": len(replay), f"{name}/bytes": replay.nbytes}
-        )
+        self._metric_sources.append(partial(replay_metrics, name, replay))
         if self._plan.kept_frames is not None:
             replay_device.attach(replay, self._plan.kept_frames, devices.free_device_memory)
             self._plan.kept_frames = {}  # the plan has room for one replay
@@ -432,7 +430,7 @@ class TrainingRun:
                 connection_for_actors(args, self._empty_replay().capacity)
             )
         described = folder.create(self._protocol(), devices.name())
-        self._saver.go_on()
+        self._saver.rewind_folder()
         self._saved_at = time.monotonic()
         tracker = Tracker(folder.path, progress.step)
         try:
@@ -457,8 +455,6 @@ class TrainingRun:
         )
         self._is_open = True
         self._stopper.start_training()
-        if progress.step:
-            self._logger.write({"charts/restarts": progress.restarts})
 
     def _protocol(self) -> str:
         if self._envs is None:

@@ -71,7 +71,7 @@ def fingerprints_of_model(
     """`noted` are those in its file, if it has any."""
     return (
         noted
-        or migrate.code_of_unnoted_models(described)
+        or migrate.code_of_format_1_models(described)
         or of_run(run_dir, described).fingerprints()
     )
 

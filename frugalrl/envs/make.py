@@ -188,7 +188,7 @@ def find_backend(request: Request, backend: Backend, sticky: float | None) -> Ma
         if backend == "envpool":
             raise UsageError(f"--env-backend envpool cannot run {request.env_id}, which is Python")
         return _from_module(module, name, request.env_id)
-    if backend != "envpool" and _is_users(name):
+    if backend != "envpool" and _is_registered_by_user(name):
         return _registered(name)
     if game := _atari_ids().get(name):
         if backend == "envpool" and likely_family(name, among=["jumanji"]):
@@ -217,7 +217,7 @@ def find_backend(request: Request, backend: Backend, sticky: float | None) -> Ma
 
 def is_atari(env_id: str) -> bool:
     module, _, name = env_id.strip().rpartition(":")
-    return module in ("", "ale_py") and name in _atari_ids() and not _is_users(name)
+    return module in ("", "ale_py") and name in _atari_ids() and not _is_registered_by_user(name)
 
 
 def _on_envpool(name: str, family: str, **options: Any) -> Maker:
@@ -243,7 +243,7 @@ def _on_gymnasium(
 
 
 def _registered(name: str) -> Maker:
-    return _on_gymnasium(gym.registry[name], name, is_users=_is_users(name))
+    return _on_gymnasium(gym.registry[name], name, is_users=_is_registered_by_user(name))
 
 
 def _from_module(module_name: str, name: str, env_id: str) -> Maker:
@@ -289,17 +289,17 @@ def _atari_game(
     return _on_gymnasium(gym.registry[name], game, protocol=protocol)
 
 
-def _is_users(name: str) -> bool:
+def _is_registered_by_user(name: str) -> bool:
     """Whether it is registered, and not as Gymnasium or ale-py register it."""
     if (spec := gym.registry.get(name)) is None:
         return False
     shipped = _as_shipped(str(spec.entry_point).startswith("ale_py")).get(name)
-    return shipped is None or _essence(shipped) != _essence(spec)
+    return shipped is None or _defining_parts(shipped) != _defining_parts(spec)
 
 
 @functools.cache
 def _as_shipped(of_ale_py: bool) -> dict[str, registration.EnvSpec]:
-    """Registers a library's ids again, apart: the user's may have replaced them before we came."""
+    """A library's own entries, registered anew, as the user's code may have replaced them."""
     shipped: dict[str, registration.EnvSpec] = {}
     actual, registration.registry = registration.registry, shipped
     try:
@@ -315,7 +315,7 @@ def _as_shipped(of_ale_py: bool) -> dict[str, registration.EnvSpec]:
     return shipped
 
 
-def _essence(spec: registration.EnvSpec) -> tuple[Any, ...]:
+def _defining_parts(spec: registration.EnvSpec) -> tuple[Any, ...]:
     entry_point = getattr(spec.entry_point, "__qualname__", spec.entry_point)
     return entry_point, repr(spec.kwargs), spec.max_episode_steps, spec.additional_wrappers
 
