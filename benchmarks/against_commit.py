@@ -108,7 +108,7 @@ class Run:
             "JAX_COMPILATION_CACHE_DIR": str(self._code / "compiled"),
         }
         with self._log.open("wb") as log:
-            # It stays in this session. So if this program is killed, the kernel sends a stopped run
+            # With no `setsid`, so that if this program is killed, the kernel sends a stopped run
             # SIGHUP and SIGCONT.
             self._process = subprocess.Popen(
                 command,
