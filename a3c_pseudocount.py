@@ -11,7 +11,7 @@ from collections import deque
 from dataclasses import dataclass
 from functools import partial, reduce
 from operator import itemgetter
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -21,7 +21,7 @@ import optax
 from flax import struct
 
 import frugalrl
-from frugalrl import Count, Envs, Fraction, NonNegative, Positive, Spec, Step, UsageError, Whole
+from frugalrl import Count, Envs, Fraction, Inputs, NonNegative, Positive, Spec, Step, Whole
 from replay import Replay
 
 
@@ -31,7 +31,7 @@ class Args(frugalrl.AlgorithmArgs):
 
     env_id: str = "MontezumaRevengeNoFrameskip-v4"
     """the environment: an Atari id, a Gymnasium id, or module:Class for your own"""
-    total_timesteps: Count = 30_000_000
+    total_timesteps: Count = 500_000
     """steps to train for"""
     learning_rate: Positive = 7e-4
     """RMSProp's initial learning rate, for losses that are summed over the batch"""
@@ -76,7 +76,7 @@ class Args(frugalrl.AlgorithmArgs):
 
     # Exploration
     bonus_beta: NonNegative = 0.01
-    """the bonus is this over the root of the frame's pseudo-count; 0 for none"""
+    """with uint8 images, the bonus is this over the root of a frame's pseudo-count; 0 for none"""
     density_model: Literal["histogram", "cts"] = "histogram"
     """a histogram for each pixel, or the paper's context tree switching"""
     history_length: Whole = 30
@@ -98,6 +98,12 @@ class Args(frugalrl.AlgorithmArgs):
     priority_alpha: Annotated[float, frugalrl.Range(0.01, 1, "from 0.01 to 1")] = 0.6
     """prioritized replay (PER): sample them in proportion to their advantage ** alpha"""
 
+    # Normalisation
+    normalize_obs: Annotated[bool, frugalrl.Formerly(False)] = True
+    """standardise vectors by their running mean and variance"""
+    normalize_rewards: Annotated[bool, frugalrl.Formerly(False)] = True
+    """divide rewards by the largest root mean square that a batch of them has had"""
+
     # Atari and images
     sticky_actions: Fraction | None = None
     """on Atari, the probability that a frame repeats the last action; by default the id's"""
@@ -112,10 +118,16 @@ class Args(frugalrl.AlgorithmArgs):
     normalize_pixels: bool = True
     """standardise each pixel by its running mean and variance"""
 
+    on_atari: ClassVar[dict[str, Any]] = dict(  # the defaults that differ there
+        total_timesteps=30_000_000, normalize_rewards=False
+    )
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if not len(self.conv_channels) == len(self.conv_kernels) == len(self.conv_strides):
-            raise UsageError("--conv-channels, --conv-kernels and --conv-strides differ in length")
+            raise frugalrl.UsageError(
+                "--conv-channels, --conv-kernels and --conv-strides differ in length"
+            )
 
 
 PUBLISHED = dict(
@@ -159,13 +171,12 @@ def padding(args: Args, x: jax.Array, kernel: int, stride: int) -> str:
 
 class ActorCritic(nn.Module):
     args: Args
-    layout: frugalrl.Layout  # of an observation
     num_actions: int
 
     @nn.compact
-    def __call__(self, obs: Any) -> tuple[jax.Array, jax.Array]:
+    def __call__(self, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
         """The policy's logits, [batch, actions], and the values."""
-        args, inputs = self.args, self.layout.inputs(obs)
+        args = self.args
         dtype = jnp.bfloat16 if args.bfloat16 else None
         features = []
         for x in inputs.pictures:
@@ -176,30 +187,71 @@ class ActorCritic(nn.Module):
             features.append(x.reshape(len(x), -1))
         for x in inputs.grids:  # each cell counts, so there is no stride
             features.append(nn.relu(nn.Conv(16, (3, 3), dtype=dtype)(x)).reshape(len(x), -1))
-        x = jnp.concatenate([*features, inputs.vector], axis=1, dtype=dtype)
+        embeddings = [nn.Embed(count, 16)(ids) for ids, count in inputs.categories]
+        x = jnp.concatenate([*features, *embeddings, inputs.vector], axis=1, dtype=dtype)
         for size in args.hidden_sizes:
             x = nn.Dense(size, dtype=dtype)(x)
             x = nn.relu(nn.LayerNorm()(x) if args.layer_norm else x)
         # From 0, so that the first bonuses are not lost among the differences of random values.
         head = partial(nn.Dense, kernel_init=nn.initializers.zeros)
-        logits = jnp.where(self.layout.mask(obs), head(self.num_actions)(x), ILLEGAL_LOGIT)
-        return logits, head(1)(x)[:, 0]
+        return head(self.num_actions)(x), head(1)(x)[:, 0]
+
+
+class RunningMeanStd(struct.PyTreeNode):
+    """A running mean and variance."""
+
+    mean: jax.Array
+    var: jax.Array
+    count: jax.Array
+
+    @classmethod
+    def empty(cls, shape: tuple[int, ...]) -> "RunningMeanStd":
+        return cls(mean=jnp.zeros(shape), var=jnp.zeros(shape), count=jnp.zeros(()))
+
+    def including(self, rows: Any) -> "RunningMeanStd":
+        offsets = rows - rows[:1]  # so that a constant has a variance of exactly 0
+        count = self.count + len(rows)
+        share = len(rows) / count
+        shift = rows[0] - self.mean + offsets.mean(axis=0)
+        var = (1 - share) * (self.var + share * shift**2) + share * offsets.var(axis=0)
+        return RunningMeanStd(self.mean + share * shift, var, count)
+
+    def standardize(self, rows: Any) -> jax.Array:
+        """What has never varied is 0. An epsilon beside the variance would have a unit."""
+        scale = jnp.where(self.var > 0, jax.lax.rsqrt(self.var), 0)
+        return jnp.clip((rows - self.mean[None]) * scale[None], -10, 10)
 
 
 class Model(struct.PyTreeNode):
     """All that acting needs. This is what gets saved."""
 
     network: ActorCritic = struct.field(pytree_node=False)
+    layout: frugalrl.Layout = struct.field(pytree_node=False)  # of an observation
     params: Any
     pixel_mean: Any  # this and the next are like a batch of one observation
     pixel_var: Any
+    obs_moments: RunningMeanStd | None  # of the observations' vectors
+    reward_scale: jax.Array | None  # 0 until there is a reward
+
+    def inputs(self, obs: Any) -> Inputs:
+        if self.network.args.normalize_pixels:
+            obs = self.layout.map_pictures(standardize, obs, self.pixel_mean, self.pixel_var)
+        inputs = self.layout.inputs(obs)
+        if self.obs_moments is None:
+            return inputs
+        return inputs._replace(vector=self.obs_moments.standardize(inputs.vector))
+
+    @property
+    def reward_unit(self) -> Any:
+        """The reward that counts as 1 in learning."""
+        scale = self.reward_scale
+        return 1.0 if scale is None else jnp.where(scale > 0, scale, 1)
 
     @jax.jit
-    def outputs(self, obs: Any) -> Any:
-        network = self.network
-        if network.args.normalize_pixels:
-            obs = network.layout.map_pictures(standardize, obs, self.pixel_mean, self.pixel_var)
-        return network.apply(self.params, obs)
+    def outputs(self, obs: Any) -> tuple[jax.Array, jax.Array]:
+        """Logits, and values in the units of the task's rewards."""
+        logits, values = map(jnp.asarray, self.network.apply(self.params, self.inputs(obs)))
+        return jnp.where(self.layout.mask(obs), logits, ILLEGAL_LOGIT), self.reward_unit * values
 
 
 class State(struct.PyTreeNode):
@@ -238,21 +290,43 @@ def make_optimizer(args: Args, learning_rate: Any) -> optax.GradientTransformati
 
 
 def init_state(args: Args, spec: Spec) -> State:
-    if args.bonus_beta and spec.layout.newest_frames(spec.first_obs) is None:
-        raise UsageError(f"the bonus needs uint8 images; for {args.env_id} add --bonus-beta 0")
-    network = ActorCritic(args, spec.layout, spec.num_actions)
-    params = network.init(jax.random.key(args.seed), spec.first_obs)
+    asks_for_bonus = args.bonus_beta not in (0, Args.bonus_beta)
+    if asks_for_bonus and spec.layout.newest_frames(spec.first_obs) is None:
+        raise frugalrl.UsageError(f"--bonus-beta needs uint8 images, and {args.env_id} has none")
+    network = ActorCritic(args, spec.num_actions)
+    inputs = spec.layout.inputs(spec.first_obs)
+    params = network.init(jax.random.key(args.seed), inputs)
     x = jax.tree.map(to_float, spec.first_obs)
-    model = Model(network, params, pixel_mean=x, pixel_var=jax.tree.map(jnp.zeros_like, x))
+    model = Model(
+        network=network,
+        layout=spec.layout,
+        params=params,
+        pixel_mean=x,
+        pixel_var=jax.tree.map(jnp.zeros_like, x),
+        obs_moments=RunningMeanStd.empty(inputs.vector.shape[1:]) if args.normalize_obs else None,
+        reward_scale=jnp.zeros(()) if args.normalize_rewards else None,
+    )
     opt_state = make_optimizer(args, 0.0).init(params)
     return State(model=model, opt_state=opt_state, updates=jnp.zeros((), int))
+
+
+def update_statistics(model: Model, obs: Any, rewards: Any) -> Model:
+    """Steps are kept as raw numbers, so old ones and new ones are scaled alike."""
+    if model.obs_moments is not None:
+        vectors = model.layout.inputs(obs).vector
+        model = model.replace(obs_moments=model.obs_moments.including(vectors))
+    if model.reward_scale is not None:
+        # It never falls, so a rare reward is not magnified, and the values' unit settles.
+        root_mean_square = jnp.sqrt(jnp.mean(rewards**2))
+        model = model.replace(reward_scale=jnp.maximum(model.reward_scale, root_mean_square))
+    return model
 
 
 def a3c_loss(params: Any, args: Args, model: Model, batch: Batch) -> tuple[jax.Array, Any]:
     """Sums over the batch, so that the batches of a long history add up."""
     logits, values = model.replace(params=params).outputs(batch.obs)
     log_probs = nn.log_softmax(logits)
-    advantages = batch.returns - values
+    advantages = (batch.returns - values) / model.reward_unit
     chosen = log_probs[jnp.arange(len(values)), batch.actions]
     policy_loss = -batch.weights @ (chosen * jax.lax.stop_gradient(advantages))
     value_loss = batch.weights @ advantages**2 / 2
@@ -276,7 +350,8 @@ def imitation_loss(params: Any, args: Args, model: Model, batch: Any) -> tuple[j
     """
     logits, values = model.replace(params=params).outputs(batch.obs)
     log_probs = nn.log_softmax(logits)
-    returns = batch.rewards  # as this replay stores them
+    returns = batch.rewards / model.reward_unit  # this replay stores them as its rewards
+    values /= model.reward_unit
     advantages = jax.lax.stop_gradient(jnp.clip(returns - values, 0, 1))
     chosen = log_probs[jnp.arange(len(values)), batch.actions]
     policy_loss = -advantages @ chosen
@@ -292,9 +367,9 @@ def with_imitation(args: Args, model: Model, grads: Any, batch: Any) -> tuple[An
 
 
 @frugalrl.jit_update(donate=False)  # workers still read the old state
-def update(args: Args, state: State, grads: Any, obs: Any) -> State:
-    """One step of the shared RMSProp. `obs` joins the pixels' running mean and variance."""
-    model = state.model
+def update(args: Args, state: State, grads: Any, obs: Any, rewards: Any) -> State:
+    """One step of the shared RMSProp. `obs` and `rewards` join the running statistics."""
+    model = update_statistics(state.model, obs, rewards)
     optimizer = make_optimizer(args, learning_rate_at(args, state.updates))
     updates, opt_state = optimizer.update(grads, state.opt_state)
     params = optax.apply_updates(model.params, updates)
@@ -460,7 +535,7 @@ class Transition(NamedTuple):
 
 def init_worker(args: Args, envs: Envs, index: int) -> Worker:
     density: Histogram | CTS | None = None
-    if args.bonus_beta:
+    if args.bonus_beta and envs.layout.newest_frames(envs.obs) is not None:
         shape = small_frames(envs.layout, envs.obs).shape[1:]
         density = CTS(shape) if args.density_model == "cts" else Histogram(shape)
     return Worker(
@@ -569,8 +644,8 @@ def in_batches(samples: list[Sample], size: int) -> list[Batch]:
 def work(args: Args, envs: Envs, state: State, worker: Worker) -> tuple[Any, ...]:
     """Collect one rollout with these weights, in the worker's own thread.
 
-    Returns the gradient, some observations, the count of updates that the weights have had, the
-    trajectories to imitate, and metrics.
+    Returns the gradient, some observations, the rewards, the count of updates that the weights
+    have had, the trajectories to imitate, and metrics.
     """
     for env in np.flatnonzero(envs.new_games):
         worker.histories[env].clear()
@@ -582,6 +657,11 @@ def work(args: Args, envs: Envs, state: State, worker: Worker) -> tuple[Any, ...
     if args.clip_rewards == "always" or (args.clip_rewards == "atari" and envs.is_atari):
         rewards = rewards.clip(-1, 1)
 
+    obs = rollout[0].step.obs
+    if args.normalize_rewards:  # now, so that even the first reward is scaled
+        reward_scale = jax.jit(update_statistics)(state.model, obs, rewards).reward_scale
+        state = state.replace(model=state.model.replace(reward_scale=reward_scale))
+
     samples = make_samples(args, worker, rollout, rewards)
     parts = [gradients(args, state, batch) for batch in in_batches(samples, rewards.size)]
     grads, sums = reduce(partial(jax.tree.map, jnp.add), parts)
@@ -591,7 +671,7 @@ def work(args: Args, envs: Envs, state: State, worker: Worker) -> tuple[Any, ...
     trajectories = (
         scoring_trajectories(args, worker, rollout, rewards) if args.self_imitation else []
     )
-    return grads, rollout[0].step.obs, int(state.updates), trajectories, metrics
+    return grads, obs, rewards, int(state.updates), trajectories, metrics
 
 
 def gauges(args: Args, workers: list[Worker], updates: int) -> dict[str, float]:
@@ -614,6 +694,7 @@ def make_envs(args: Args, **options: Any) -> Envs:
         sticky_actions=args.sticky_actions,
         frame_size=args.frame_size,
         frame_stack=args.frame_stack,
+        embed_states=args.embed_states,
         **options,
     )
 
@@ -656,7 +737,7 @@ def train(args: Args) -> None:
 
         while run.keep_going(state):  # logs, evaluates and saves when it is time to
             # From whichever worker finishes first, so the gradient may be of older weights.
-            grads, obs, updates_then, trajectories, metrics = workers.collect(state)
+            grads, obs, rewards, updates_then, trajectories, metrics = workers.collect(state)
             run.log(metrics | {"charts/staleness": run.updates - updates_then})
             if replay is not None:
                 for trajectory in trajectories:
@@ -665,7 +746,7 @@ def train(args: Args) -> None:
                     grads, advantages = with_imitation(args, state.model, grads, batch)
                     replay.update_priorities(batch.indices, advantages)
                     run.log({"charts/imitation_advantage": np.mean(advantages)})
-            state = update(args, state, grads, obs)
+            state = update(args, state, grads, obs, rewards)
             run.log(gauges(args, list(workers), run.updates), average=False)
 
 

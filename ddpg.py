@@ -43,8 +43,8 @@ class Args(frugalrl.OffPolicyArgs):
     batch_size: frugalrl.Size = 256
     """transitions in an update"""
     exploration_noise: NonNegative = 0.1
-    """standard deviation of each step's fresh noise on the actions, which range from -1 to 1"""
-    learning_starts: Whole = 10_000
+    """standard deviation of the fresh noise on the actions, which range from -1 to 1"""
+    learning_starts: Whole = 5_000
     """steps before the first update; their actions are random, unless --init-from is given"""
     policy_frequency: frugalrl.Size = 2
     """updates of the critic for each one of the actor and the targets"""
@@ -75,15 +75,31 @@ class Args(frugalrl.OffPolicyArgs):
 
     # Exploration
     noise: Literal["gaussian", "ou"] = "gaussian"
-    """exploration noise: fresh at each step, or an Ornstein-Uhlenbeck process"""
+    """exploration noise: Gaussian and held, or an Ornstein-Uhlenbeck process"""
     ou_theta: Fraction = 0.15
     """the share of the Ornstein-Uhlenbeck noise that fades at each step"""
+    max_hold: Annotated[Count, frugalrl.Formerly(1)] = 32
+    """hold each random action or noise for k steps, with P(k) like 1/k², and k at most this"""
     exploration_spread: Positive = 1.0
     """the last Ray actor's noise, as a multiple of the first's; a geometric ladder between"""
 
+    # Normalisation
+    normalize_obs: Annotated[bool, frugalrl.Formerly(False)] = True
+    """standardise vectors by their running mean and variance"""
+    normalize_rewards: Annotated[bool, frugalrl.Formerly(False)] = True
+    """divide rewards by the largest root mean square that a batch of them has had"""
+
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "cleanrl": dict(layer_norm=False, learning_rate=3e-4, learning_starts=25_000, tau=0.005),
+    "cleanrl": dict(
+        layer_norm=False,
+        learning_rate=3e-4,
+        learning_starts=25_000,
+        tau=0.005,
+        max_hold=1,
+        normalize_obs=False,
+        normalize_rewards=False,
+    ),
     "gpu": dict(num_envs=32, batch_size=1_024, updates_per_step=0.25, updates_per_call=8),
 }
 
@@ -91,6 +107,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 def encode(inputs: Inputs) -> jax.Array:
     """Each image or grid passes through convolutions, and the vectors join them."""
     features = [inputs.vector]
+    features += [nn.Embed(count, 16)(ids) for ids, count in inputs.categories]
     for x in inputs.pictures + inputs.grids:
         x = nn.relu(frugalrl.Conv(16, (8, 8), strides=4)(x))
         x = nn.relu(frugalrl.Conv(32, (4, 4), strides=2)(x))
@@ -100,42 +117,80 @@ def encode(inputs: Inputs) -> jax.Array:
 
 
 class ActorNetwork(nn.Module):
-    layout: Layout  # of an observation
     sizes: tuple[int, ...]
     action_size: int
 
     @nn.compact
-    def __call__(self, obs: Any) -> jax.Array:
-        x = encode(self.layout.inputs(obs))
+    def __call__(self, inputs: Inputs) -> jax.Array:
+        x = encode(inputs)
         for size in self.sizes:
             x = nn.relu(nn.Dense(size)(x))
         return nn.tanh(nn.Dense(self.action_size)(x))
 
 
 class QNetwork(nn.Module):
-    layout: Layout
     sizes: tuple[int, ...]
     layer_norm: bool
 
     @nn.compact
-    def __call__(self, obs: Any, actions: jax.Array) -> jax.Array:
-        x = jnp.concatenate([encode(self.layout.inputs(obs)), actions], axis=1)
+    def __call__(self, inputs: Inputs, actions: jax.Array) -> jax.Array:
+        x = jnp.concatenate([encode(inputs), actions], axis=1)
         for size in self.sizes:
             x = nn.Dense(size)(x)
             x = nn.relu(nn.LayerNorm()(x) if self.layer_norm else x)
         return nn.Dense(1)(x)[:, 0]
 
 
+class RunningMeanStd(struct.PyTreeNode):
+    """A running mean and variance."""
+
+    mean: jax.Array
+    var: jax.Array
+    count: jax.Array
+
+    @classmethod
+    def empty(cls, shape: tuple[int, ...]) -> "RunningMeanStd":
+        return cls(mean=jnp.zeros(shape), var=jnp.zeros(shape), count=jnp.zeros(()))
+
+    def including(self, rows: Any) -> "RunningMeanStd":
+        offsets = rows - rows[:1]  # so that a constant has a variance of exactly 0
+        count = self.count + len(rows)
+        share = len(rows) / count
+        shift = rows[0] - self.mean + offsets.mean(axis=0)
+        var = (1 - share) * (self.var + share * shift**2) + share * offsets.var(axis=0)
+        return RunningMeanStd(self.mean + share * shift, var, count)
+
+    def standardize(self, rows: Any) -> jax.Array:
+        """What has never varied is 0. An epsilon beside the variance would have a unit."""
+        scale = jnp.where(self.var > 0, jax.lax.rsqrt(self.var), 0)
+        return jnp.clip((rows - self.mean[None]) * scale[None], -10, 10)
+
+
 class Model(struct.PyTreeNode):
     """All that acting needs. This is what gets saved."""
 
     network: ActorNetwork = struct.field(pytree_node=False)
+    layout: Layout = struct.field(pytree_node=False)  # of an observation
     params: Any
     bounds: jax.Array  # [2, action_size]; the networks and the replay work from -1 to 1
+    obs_moments: RunningMeanStd | None  # of the observations' vectors
+    reward_scale: jax.Array | None  # 0 until there is a reward
+
+    def inputs(self, obs: Any) -> Inputs:
+        inputs = self.layout.inputs(obs)
+        if self.obs_moments is None:
+            return inputs
+        return inputs._replace(vector=self.obs_moments.standardize(inputs.vector))
+
+    @property
+    def reward_unit(self) -> Any:
+        """The reward that counts as 1 in learning."""
+        scale = self.reward_scale
+        return 1.0 if scale is None else jnp.where(scale > 0, scale, 1)
 
     @jax.jit
     def actions(self, obs: Any) -> jax.Array:
-        return jnp.asarray(self.network.apply(self.params, obs))
+        return jnp.asarray(self.network.apply(self.params, self.inputs(obs)))
 
 
 class State(struct.PyTreeNode):
@@ -151,7 +206,7 @@ class State(struct.PyTreeNode):
 
 
 def q_values(state: State, params: Any, obs: Any, actions: Any) -> jax.Array:
-    return jnp.asarray(state.q_network.apply(params, obs, actions))
+    return jnp.asarray(state.q_network.apply(params, state.model.inputs(obs), actions))
 
 
 def make_optimizer(args: Args) -> optax.GradientTransformation:
@@ -160,13 +215,21 @@ def make_optimizer(args: Args) -> optax.GradientTransformation:
 
 def init_state(args: Args, spec: Spec) -> State:
     actor_key, q_key = jax.random.split(jax.random.key(args.seed))
-    obs, bounds = spec.first_obs, jnp.asarray(spec.action_bounds)
-    network = ActorNetwork(spec.layout, args.hidden_sizes, spec.num_actions)
-    params = network.init(actor_key, obs)
-    q_network = QNetwork(spec.layout, args.hidden_sizes, args.layer_norm)
-    q_params = q_network.init(q_key, obs, spec.action.zeros(1))
+    inputs = spec.layout.inputs(spec.first_obs)
+    network = ActorNetwork(args.hidden_sizes, spec.num_actions)
+    params = network.init(actor_key, inputs)
+    q_network = QNetwork(args.hidden_sizes, args.layer_norm)
+    q_params = q_network.init(q_key, inputs, spec.action.zeros(1))
+    model = Model(
+        network=network,
+        layout=spec.layout,
+        params=params,
+        bounds=jnp.asarray(spec.action_bounds),
+        obs_moments=RunningMeanStd.empty(inputs.vector.shape[1:]) if args.normalize_obs else None,
+        reward_scale=jnp.zeros(()) if args.normalize_rewards else None,
+    )
     return State(
-        model=Model(network, params, bounds),
+        model=model,
         q_network=q_network,
         q_params=q_params,
         target_params=params,
@@ -176,6 +239,18 @@ def init_state(args: Args, spec: Spec) -> State:
         updates=jnp.zeros((), int),
         actor_loss=jnp.zeros(()),
     )
+
+
+def update_statistics(model: Model, obs: Any, rewards: Any) -> Model:
+    """The replay holds raw numbers, so old steps and new ones are scaled alike."""
+    if model.obs_moments is not None:
+        vectors = model.layout.inputs(obs).vector
+        model = model.replace(obs_moments=model.obs_moments.including(vectors))
+    if model.reward_scale is not None:
+        # It never falls, so a rare reward is not magnified, and the values' unit settles.
+        root_mean_square = jnp.sqrt(jnp.mean(rewards**2))
+        model = model.replace(reward_scale=jnp.maximum(model.reward_scale, root_mean_square))
+    return model
 
 
 def td_targets(args: Args, state: State, batch: Batch) -> jax.Array:
@@ -213,6 +288,10 @@ def update_actor_and_targets(args: Args, batch: Batch, state: State) -> State:
 @frugalrl.jit_update
 def update(args: Args, state: State, batch: Batch) -> tuple[State, jax.Array, dict[str, jax.Array]]:
     """Returns the new state, each |TD error|, and metrics."""
+    state = state.replace(model=update_statistics(state.model, batch.obs, batch.rewards))
+    unit = state.model.reward_unit
+    batch = batch._replace(rewards=batch.rewards / unit)
+
     targets = td_targets(args, state, batch)
     loss_and_grads = jax.value_and_grad(critic_loss, has_aux=True)
     (loss, q), grads = loss_and_grads(state.q_params, state, batch, targets)
@@ -224,8 +303,10 @@ def update(args: Args, state: State, batch: Batch) -> tuple[State, jax.Array, di
     state = frugalrl.every(args.policy_frequency, state.updates, with_new_actor, state)
     metrics = {
         "losses/qf1_loss": loss,
-        "losses/qf1_values": q.mean(),
+        "losses/qf1_values": unit * q.mean(),
         "losses/actor_loss": state.actor_loss,
+        "charts/reward_scale": unit,
+        "charts/actions_at_bounds": (jnp.abs(batch.actions) > 0.9).mean(axis=0).max(),
     }
     return state.replace(updates=state.updates + 1), jnp.abs(q - targets), metrics
 
@@ -250,28 +331,48 @@ class Actor:
 
     rng: np.random.Generator
     noise: np.ndarray  # [envs, action_size]
+    steps_left: np.ndarray  # [envs], for which the noise is held
 
 
 def init_actor(args: Args, envs: Envs) -> Actor:
-    noise = np.zeros((envs.num_envs, envs.action_bounds.shape[1]))
-    return Actor(rng=np.random.default_rng([args.seed, 1]), noise=noise)
+    return Actor(
+        rng=np.random.default_rng([args.seed, 1]),
+        noise=np.zeros((envs.num_envs, envs.action_bounds.shape[1])),
+        steps_left=np.zeros(envs.num_envs, int),
+    )
+
+
+def hold_noise(args: Args, actor: Actor, fresh: np.ndarray) -> np.ndarray:
+    """Noise that changes at each step cancels itself out, and explores only what is near."""
+    is_over = actor.steps_left == 0
+    steps = actor.rng.zipf(2, len(fresh)).clip(max=args.max_hold) if args.max_hold > 1 else 1
+    actor.steps_left = np.where(is_over, steps, actor.steps_left) - 1
+    actor.noise = np.where(is_over[:, None], fresh, actor.noise)
+    return actor.noise
 
 
 def collect(args: Args, envs: Envs, model: Model, actor: Actor, step: int) -> Step:
+    shape = actor.noise.shape
     if step < args.learning_starts and not args.init_from:
-        actions = actor.rng.uniform(-1, 1, actor.noise.shape)
+        actions = hold_noise(args, actor, actor.rng.uniform(-1, 1, shape))
     else:
-        actor.noise *= (1 - args.ou_theta) if args.noise == "ou" else 0
-        actor.noise += actor.rng.normal(0, args.exploration_noise, actor.noise.shape)
-        actions = np.clip(np.asarray(model.actions(envs.obs)) + actor.noise, -1, 1)
+        fresh = actor.rng.normal(0, args.exploration_noise, shape)
+        if args.noise == "ou":
+            actor.noise = noise = (1 - args.ou_theta) * actor.noise + fresh
+        else:
+            noise = hold_noise(args, actor, fresh)
+        actions = np.clip(np.asarray(model.actions(envs.obs)) + noise, -1, 1)
     new = envs.step(to_bounds(actions, envs.action_bounds))
-    actor.noise[new.terminated | new.truncated] = 0
+    if args.noise == "ou":
+        actor.noise = np.where((new.terminated | new.truncated)[:, None], 0, actor.noise)
     return new._replace(actions=actions)
 
 
 def make_envs(args: Args, **options: Any) -> Envs:
     """For training, evaluation and videos alike. `options` are their number, seed and so on."""
-    return frugalrl.make_envs(args.env_id, actions="continuous", **options)
+    return frugalrl.make_envs(
+        args.env_id, actions="continuous", embed_states=args.embed_states, **options
+    )
 
 
 def make_replay(args: Args, spec: Spec) -> Replay:

@@ -11,7 +11,7 @@ docs/environments.md, and the results in docs/results.md.
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import flax.linen as nn
 import jax
@@ -21,7 +21,7 @@ import optax
 from flax import struct
 
 import frugalrl
-from frugalrl import Count, Envs, Fraction, NonNegative, Positive, Spec, Step, UsageError, Whole
+from frugalrl import Count, Envs, Fraction, Inputs, NonNegative, Positive, Spec, Step, Whole
 from replay import Batch, Replay
 
 
@@ -31,21 +31,21 @@ class Args(frugalrl.OffPolicyArgs):
 
     env_id: str = "BreakoutNoFrameskip-v4"
     """the environment: an Atari id, a Gymnasium id, or module:Class for your own"""
-    total_timesteps: Count = 10_000_000
+    total_timesteps: Count = 200_000
     """steps to train for"""
-    learning_rate: Positive = 2.5e-4
+    learning_rate: Positive = 1e-3
     """Adam's learning rate"""
     num_envs: Count = 8
     """environments that step together"""
     buffer_size: frugalrl.Size = 1_000_000
     """transitions in the replay"""
-    gamma: Fraction = 0.99
+    gamma: Fraction = 0.995
     """the discount"""
     tau: Fraction = 1.0
     """how far the target network moves to the online one; 1 copies it"""
-    target_network_frequency: Count = 1_000
+    target_network_frequency: Count = 400
     """steps between updates of the target network"""
-    batch_size: frugalrl.Size = 32
+    batch_size: frugalrl.Size = 64
     """transitions in an update"""
     start_e: Fraction = 1.0
     """epsilon, the probability of a random action, at the start"""
@@ -53,7 +53,7 @@ class Args(frugalrl.OffPolicyArgs):
     """epsilon in the end, and in evaluations"""
     exploration_fraction: Fraction | None = None
     """the share of total-timesteps from start-e to end-e, in place of exploration-steps"""
-    learning_starts: Whole = 8_000
+    learning_starts: Whole = 2_000
     """steps of warm-up before the first update"""
     train_frequency: Count = 8
     """steps between updates, the inverse of the update-to-data (replay) ratio"""
@@ -81,23 +81,23 @@ class Args(frugalrl.OffPolicyArgs):
     """compute the hidden layers in 16 bits, for a GPU; the weights and the heads keep 32"""
 
     # Loss
-    loss: Literal["huber", "mse"] = "huber"
-    """the loss on the TD error"""
-    double_q: bool = False
+    loss: Literal["huber", "mse"] = "mse"
+    """the loss on the TD error; huber undervalues a rare large reward"""
+    double_q: bool = True
     """double Q-learning: the online network chooses the action that the target one values"""
 
     # Optimisation
-    anneal_steps: Whole = 0
+    anneal_steps: Whole = 200_000
     """steps after the warm-up in which the learning rate falls to a tenth; 0 to keep it"""
     adam_eps: Positive = 1e-8
     """Adam's epsilon"""
-    max_grad_norm: NonNegative = 10.0
+    max_grad_norm: NonNegative = 0.0
     """clip the gradient to this norm; 0 for no clipping"""
     updates_per_call: Annotated[int, frugalrl.Range(1, 64, "from 1 to 64")] = 1
     """updates that are gathered to run in one jitted call"""
 
     # Replay
-    n_step: Annotated[int, frugalrl.Range(1, 10**5, "from 1 to 1e5")] = 5
+    n_step: Annotated[int, frugalrl.Range(1, 10**5, "from 1 to 1e5")] = 3
     """rewards summed before bootstrapping"""
     prioritized_replay: bool = False
     """prioritized replay (PER): sample in proportion to |TD error| ** alpha"""
@@ -111,8 +111,16 @@ class Args(frugalrl.OffPolicyArgs):
     # Exploration
     exploration_steps: Whole = 40_000
     """steps that it takes from start-e to end-e"""
+    max_hold: Annotated[Count, frugalrl.Formerly(1)] = 64
+    """hold each random action for k steps, with P(k) like 1/k², up to this times epsilon"""
     exploration_spread: Positive = 1.0
     """the last Ray actor's end-e, as a multiple of the first's; a geometric ladder between"""
+
+    # Normalisation
+    normalize_obs: Annotated[bool, frugalrl.Formerly(False)] = True
+    """standardise vectors by their running mean and variance"""
+    normalize_rewards: Annotated[bool, frugalrl.Formerly(False)] = True
+    """divide rewards by the largest root mean square that a batch of them has had"""
 
     # Atari and images
     episodic_life: bool = True
@@ -126,19 +134,48 @@ class Args(frugalrl.OffPolicyArgs):
     normalize_pixels: bool = True
     """standardise each pixel by its mean and standard deviation in the warm-up"""
 
+    on_atari: ClassVar[dict[str, Any]] = dict(  # the defaults that differ there
+        total_timesteps=10_000_000,
+        learning_rate=2.5e-4,
+        gamma=0.99,
+        target_network_frequency=1_000,
+        batch_size=32,
+        learning_starts=8_000,
+        loss="huber",
+        double_q=False,
+        anneal_steps=0,
+        max_grad_norm=10.0,
+        n_step=5,
+        max_hold=1,
+        normalize_rewards=False,
+    )
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if not len(self.conv_channels) == len(self.conv_kernels) == len(self.conv_strides):
-            raise UsageError("--conv-channels, --conv-kernels and --conv-strides differ in length")
+            raise frugalrl.UsageError(
+                "--conv-channels, --conv-kernels and --conv-strides differ in length"
+            )
         has_own_steps = self.exploration_steps not in (Args.exploration_steps, SHORT_EXPLORATION)
         if self.exploration_fraction is not None and has_own_steps:
-            raise UsageError("--exploration-steps counts only with --exploration-fraction None")
+            raise frugalrl.UsageError(
+                "--exploration-steps counts only with --exploration-fraction None"
+            )
 
 
 SHORT_EXPLORATION = 16_000  # a preset's value, so --exploration-fraction may replace it
 PRESETS: dict[str, dict[str, Any]] = {
     "cleanrl": dict(
+        total_timesteps=10_000_000,
         num_envs=1,
+        gamma=0.99,
+        target_network_frequency=1_000,
+        batch_size=32,
+        double_q=False,
+        anneal_steps=0,
+        max_hold=1,
+        normalize_obs=False,
+        normalize_rewards=False,
         clip_rewards="always",
         layer_norm=False,
         dueling=False,
@@ -196,12 +233,11 @@ def padding(args: Args, x: jax.Array, kernel: int, stride: int) -> str:
 
 class QNetwork(nn.Module):
     args: Args
-    layout: frugalrl.Layout  # of an observation
     num_actions: int
 
     @nn.compact
-    def __call__(self, obs: Any) -> jax.Array:
-        args, inputs = self.args, self.layout.inputs(obs)
+    def __call__(self, inputs: Inputs) -> jax.Array:
+        args = self.args
         activation = getattr(nn, args.activation)
         dtype = jnp.bfloat16 if args.bfloat16 else None
         features = []
@@ -213,7 +249,8 @@ class QNetwork(nn.Module):
             features.append(x.reshape(len(x), -1))
         for x in inputs.grids:  # each cell counts, so there is no stride
             features.append(activation(nn.Conv(16, (3, 3), dtype=dtype)(x)).reshape(len(x), -1))
-        x = jnp.concatenate([*features, inputs.vector], axis=1, dtype=dtype)
+        embeddings = [nn.Embed(count, 16)(ids) for ids, count in inputs.categories]
+        x = jnp.concatenate([*features, *embeddings, inputs.vector], axis=1, dtype=dtype)
         for size in args.hidden_sizes if features else args.mlp_sizes:
             x = nn.Dense(size, dtype=dtype)(x)
             x = activation(nn.LayerNorm()(x) if args.layer_norm else x)
@@ -224,25 +261,66 @@ class QNetwork(nn.Module):
         q = nn.Dense(self.num_actions, kernel_init=init)(x)  # [batch, actions]
         if args.dueling:
             q = nn.Dense(1, kernel_init=init)(x) + q - q.mean(axis=1, keepdims=True)
-        return jnp.where(self.layout.mask(obs), q, -jnp.inf)  # no maximum is an illegal action's
+        return q
+
+
+class RunningMeanStd(struct.PyTreeNode):
+    """A running mean and variance."""
+
+    mean: jax.Array
+    var: jax.Array
+    count: jax.Array
+
+    @classmethod
+    def empty(cls, shape: tuple[int, ...]) -> "RunningMeanStd":
+        return cls(mean=jnp.zeros(shape), var=jnp.zeros(shape), count=jnp.zeros(()))
+
+    def including(self, rows: Any) -> "RunningMeanStd":
+        offsets = rows - rows[:1]  # so that a constant has a variance of exactly 0
+        count = self.count + len(rows)
+        share = len(rows) / count
+        shift = rows[0] - self.mean + offsets.mean(axis=0)
+        var = (1 - share) * (self.var + share * shift**2) + share * offsets.var(axis=0)
+        return RunningMeanStd(self.mean + share * shift, var, count)
+
+    def standardize(self, rows: Any) -> jax.Array:
+        """What has never varied is 0. An epsilon beside the variance would have a unit."""
+        scale = jnp.where(self.var > 0, jax.lax.rsqrt(self.var), 0)
+        return jnp.clip((rows - self.mean[None]) * scale[None], -10, 10)
 
 
 class Model(struct.PyTreeNode):
     """All that acting needs. This is what gets saved."""
 
     network: QNetwork = struct.field(pytree_node=False)
+    layout: frugalrl.Layout = struct.field(pytree_node=False)  # of an observation
     params: Any
     pixel_mean: Any  # this and the next are like a batch of one observation
     pixel_scale: Any
+    obs_moments: RunningMeanStd | None  # of the observations' vectors
+    reward_scale: jax.Array | None  # 0 until there is a reward
 
     def standardize(self, image: Any, mean: jax.Array, scale: jax.Array) -> jax.Array:
         x = (to_float(image) - mean) * scale
         return jnp.clip(x, -5, 5) if self.network.args.normalize_pixels else x
 
+    def inputs(self, obs: Any) -> Inputs:
+        obs = self.layout.map_pictures(self.standardize, obs, self.pixel_mean, self.pixel_scale)
+        inputs = self.layout.inputs(obs)
+        if self.obs_moments is None:
+            return inputs
+        return inputs._replace(vector=self.obs_moments.standardize(inputs.vector))
+
+    @property
+    def reward_unit(self) -> Any:
+        """The reward that counts as 1 in learning."""
+        scale = self.reward_scale
+        return 1.0 if scale is None else jnp.where(scale > 0, scale, 1)
+
     def q_values(self, obs: Any) -> jax.Array:
-        layout = self.network.layout
-        obs = layout.map_pictures(self.standardize, obs, self.pixel_mean, self.pixel_scale)
-        return jnp.asarray(self.network.apply(self.params, obs))
+        """In the units of the task's rewards. No maximum is an illegal action's."""
+        q = jnp.asarray(self.network.apply(self.params, self.inputs(obs)))
+        return jnp.where(self.layout.mask(obs), self.reward_unit * q, -jnp.inf)
 
 
 class State(struct.PyTreeNode):
@@ -264,10 +342,19 @@ def make_optimizer(args: Args) -> optax.GradientTransformation:
 
 
 def init_state(args: Args, spec: Spec) -> State:
-    network = QNetwork(args, spec.layout, spec.num_actions)
-    params = network.init(jax.random.key(args.seed), spec.first_obs)
+    network = QNetwork(args, spec.num_actions)
+    inputs = spec.layout.inputs(spec.first_obs)
+    params = network.init(jax.random.key(args.seed), inputs)
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape), spec.first_obs)
-    model = Model(network, params, pixel_mean=zeros, pixel_scale=jax.tree.map(jnp.ones_like, zeros))
+    model = Model(
+        network=network,
+        layout=spec.layout,
+        params=params,
+        pixel_mean=zeros,
+        pixel_scale=jax.tree.map(jnp.ones_like, zeros),
+        obs_moments=RunningMeanStd.empty(inputs.vector.shape[1:]) if args.normalize_obs else None,
+        reward_scale=jnp.zeros(()) if args.normalize_rewards else None,
+    )
     return State(model=model, target_params=params, opt_state=make_optimizer(args).init(params))
 
 
@@ -300,6 +387,18 @@ def fit_pixel_statistics(args: Args, model: Model, replay: Replay) -> Model:
     return model.replace(pixel_mean=like_obs(means), pixel_scale=like_obs(scales))
 
 
+def update_statistics(model: Model, obs: Any, rewards: Any) -> Model:
+    """The replay holds raw numbers, so old steps and new ones are scaled alike."""
+    if model.obs_moments is not None:
+        vectors = model.layout.inputs(obs).vector
+        model = model.replace(obs_moments=model.obs_moments.including(vectors))
+    if model.reward_scale is not None:
+        # It never falls, so a rare reward is not magnified, and the values' unit settles.
+        root_mean_square = jnp.sqrt(jnp.mean(rewards**2))
+        model = model.replace(reward_scale=jnp.maximum(model.reward_scale, root_mean_square))
+    return model
+
+
 def td_targets(args: Args, state: State, batch: Batch) -> jax.Array:
     next_q = state.model.replace(params=state.target_params).q_values(batch.next_obs)
     choosing_q = state.model.q_values(batch.next_obs) if args.double_q else next_q
@@ -308,24 +407,30 @@ def td_targets(args: Args, state: State, batch: Batch) -> jax.Array:
 
 
 def td_loss(params: Any, args: Args, state: State, batch: Batch) -> tuple[jax.Array, Any]:
-    """The loss, with the Q-values of the actions taken and their targets."""
+    """The loss, with the Q-values of the actions taken and their scaled errors."""
     targets = td_targets(args, state, batch)
     all_q = state.model.replace(params=params).q_values(batch.obs)  # [batch, actions]
     q = all_q[jnp.arange(len(targets)), batch.actions]
-    losses = optax.huber_loss(q, targets) if args.loss == "huber" else (q - targets) ** 2
-    return jnp.mean(batch.weights * losses), (q, targets)
+    errors = (q - targets) / state.model.reward_unit
+    losses = optax.huber_loss(errors) if args.loss == "huber" else errors**2
+    return jnp.mean(batch.weights * losses), (q, errors)
 
 
 @frugalrl.jit_update
 def update(args: Args, state: State, batch: Batch) -> tuple[State, jax.Array, dict[str, jax.Array]]:
     """Returns the new state, each |TD error|, and metrics."""
+    state = state.replace(model=update_statistics(state.model, batch.obs, batch.rewards))
     params = state.model.params
     loss_and_grads = jax.value_and_grad(td_loss, has_aux=True)
-    (loss, (q, targets)), grads = loss_and_grads(params, args, state, batch)
+    (loss, (q, errors)), grads = loss_and_grads(params, args, state, batch)
     updates, opt_state = make_optimizer(args).update(grads, state.opt_state, params)
     model = state.model.replace(params=optax.apply_updates(params, updates))
-    metrics = {"losses/td_loss": loss, "losses/q_values": q.mean()}
-    return state.replace(model=model, opt_state=opt_state), jnp.abs(q - targets), metrics
+    metrics = {
+        "losses/td_loss": loss,
+        "losses/q_values": q.mean(),
+        "charts/reward_scale": model.reward_unit,
+    }
+    return state.replace(model=model, opt_state=opt_state), jnp.abs(errors), metrics
 
 
 def update_target(args: Args, state: State, moves: int) -> State:
@@ -334,22 +439,21 @@ def update_target(args: Args, state: State, moves: int) -> State:
     return state.replace(target_params=moved)
 
 
-@jax.jit
-def epsilon_greedy(model: Model, obs: Any, key: jax.Array, epsilon: float, step: int) -> jax.Array:
-    explore_key, action_key = jax.random.split(jax.random.fold_in(key, step))
-    q = model.q_values(obs)
+def epsilon_greedy(q: jax.Array, key: jax.Array, epsilon: float) -> tuple[jax.Array, jax.Array]:
+    """Actions, and which of them are random."""
+    explore_key, action_key = jax.random.split(key)
     is_legal = q > -jnp.inf
     picks = jax.random.randint(action_key, (len(q),), 0, is_legal.sum(axis=1))  # among the legal
     random_actions = jnp.argmax(is_legal.cumsum(axis=1) > picks[:, None], axis=1)
     explores = jax.random.uniform(explore_key, (len(q),)) < epsilon
-    return jnp.where(explores, random_actions, q.argmax(axis=1))
+    return jnp.where(explores, random_actions, q.argmax(axis=1)), explores
 
 
+@partial(jax.jit, static_argnames=("args", "sample"))
 def policy(args: Args, model: Model, obs: Any, key: jax.Array, sample: bool = True) -> jax.Array:
     """Actions in an evaluation, or in a loaded agent."""
-    if sample:
-        return epsilon_greedy(model, obs, key, args.end_e, 0)
-    return jax.jit(Model.q_values)(model, obs).argmax(axis=1)
+    actions, _ = epsilon_greedy(model.q_values(obs), key, args.end_e if sample else 0)
+    return actions
 
 
 def linear_schedule(start: float, end: float, duration: float, step: int) -> float:
@@ -367,20 +471,42 @@ class Actor:
     """What acting carries from step to step. All of it is in the checkpoints."""
 
     key: jax.Array
-    actions: jax.Array | None = None  # for the next step
+    steps_left: Any  # [envs], for which a random action is held
+    actions: Any = None  # for the next step
 
 
 def init_actor(args: Args, envs: Envs) -> Actor:
-    return Actor(key=jax.random.fold_in(jax.random.key(args.seed), 1))
+    key = jax.random.fold_in(jax.random.key(args.seed), 1)
+    return Actor(key=key, steps_left=jnp.zeros(envs.num_envs, int))
+
+
+@jax.jit
+def explore(model: Model, obs: Any, key: jax.Array, epsilon: float, step: int, last: Any) -> Any:
+    """Epsilon-z-greedy (Dabney et al. 2021). `last` is what the step before returned."""
+    last_actions, steps_left = last
+    key = jax.random.fold_in(key, step)
+    q = model.q_values(obs)
+    actions, explores = epsilon_greedy(q, key, epsilon)
+    if (max_hold := model.network.args.max_hold) == 1:
+        return actions, steps_left
+    steps = 1 / jax.random.uniform(jax.random.fold_in(key, 2), (len(q),), minval=1e-9)
+    steps = jnp.where(explores, steps.clip(max=max_hold * epsilon).clip(min=1).astype(int), 1)
+    holds = (steps_left > 0) & (q[jnp.arange(len(q)), last_actions] > -jnp.inf)
+    return jnp.where(holds, last_actions, actions), jnp.where(holds, steps_left, steps) - 1
 
 
 def collect(args: Args, envs: Envs, model: Model, actor: Actor, step: int) -> Step:
     """Chooses each action one step ahead, so the device learns while the environments step."""
     if actor.actions is None or not envs.allows(actor.actions):  # a resume may start new episodes
-        actor.actions = epsilon_greedy(model, envs.obs, actor.key, epsilon_at(args, step), 0)
+        nothing = jnp.zeros(envs.num_envs, int)
+        epsilon = epsilon_at(args, step)
+        actor.actions, _ = explore(model, envs.obs, actor.key, epsilon, 0, (nothing, nothing))
     new = envs.step(actor.actions)
     step += envs.num_envs
-    actor.actions = epsilon_greedy(model, envs.obs, actor.key, epsilon_at(args, step), step % 2**31)
+    epsilon, last = epsilon_at(args, step), (actor.actions, actor.steps_left)
+    actor.actions, actor.steps_left = explore(
+        model, envs.obs, actor.key, epsilon, step % 2**31, last
+    )
     if args.clip_rewards == "always" or (args.clip_rewards == "atari" and envs.is_atari):
         new = new._replace(rewards=np.sign(new.rewards))
     return new
@@ -394,6 +520,7 @@ def make_envs(args: Args, **options: Any) -> Envs:
         episodic_life=args.episodic_life,
         frame_size=args.frame_size,
         frame_stack=args.frame_stack,
+        embed_states=args.embed_states,
         **options,
     )
 

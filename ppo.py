@@ -19,7 +19,7 @@ import optax
 from flax import struct
 
 import frugalrl
-from frugalrl import ArraySpec, Count, Envs, Fraction, NonNegative, Positive, Spec, UsageError
+from frugalrl import ArraySpec, Count, Envs, Fraction, Inputs, NonNegative, Positive, Spec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,21 +30,21 @@ class Args(frugalrl.AlgorithmArgs):
     """the environment: an envpool or Gymnasium id, or module:Class for your own"""
     total_timesteps: Count = 500_000
     """steps to train for"""
-    learning_rate: Positive = 1e-3
+    learning_rate: Positive = 2e-3
     """Adam's initial learning rate"""
     num_envs: Count = 16
     """environments that step together"""
-    num_steps: Annotated[int, frugalrl.Range(1, 10**6, "from 1 to 1e6")] = 32
+    num_steps: Annotated[int, frugalrl.Range(1, 10**6, "from 1 to 1e6")] = 128
     """steps of each environment in a rollout"""
     anneal_lr: bool = True
     """anneal the learning rate linearly to 0 over the run"""
-    gamma: Fraction = 0.99
+    gamma: Fraction = 0.995
     """the discount"""
     gae_lambda: Fraction = 0.95
     """lambda of generalised advantage estimation (GAE)"""
-    num_minibatches: Count = 4
+    num_minibatches: Count = 16
     """parts of a rollout, each for one gradient step; if recurrent, of whole environments"""
-    update_epochs: Annotated[int, frugalrl.Range(1, 10**4, "from 1 to 10,000")] = 4
+    update_epochs: Annotated[int, frugalrl.Range(1, 10**4, "from 1 to 10,000")] = 10
     """passes over the rollout"""
     norm_adv: bool = True
     """standardise the advantages of each minibatch"""
@@ -52,7 +52,7 @@ class Args(frugalrl.AlgorithmArgs):
     """how far the ratio of probabilities may move from 1"""
     clip_vloss: bool = False
     """also clip the values to within clip-coef of the old ones"""
-    ent_coef: NonNegative = 0.01
+    ent_coef: NonNegative = 0.003
     """weight of the entropy bonus"""
     vf_coef: NonNegative = 0.5
     """weight of the value loss, which is half the squared error"""
@@ -80,8 +80,12 @@ class Args(frugalrl.AlgorithmArgs):
     """how the policy's outputs become probabilities"""
 
     # Normalisation
+    normalize_obs: Annotated[bool, frugalrl.Formerly(False)] = True
+    """standardise vectors by their running mean and variance"""
     normalize_rewards: bool = True
     """divide rewards by the running standard deviation of their discounted sums"""
+    reward_clip: Annotated[Positive | None, frugalrl.Formerly(10.0)] = None
+    """clip normalised rewards to this, which undervalues a rare large one"""
 
     # Atari and images
     episodic_life: bool = True
@@ -98,6 +102,10 @@ class Args(frugalrl.AlgorithmArgs):
     on_atari: ClassVar[dict[str, Any]] = dict(  # the defaults that differ there
         total_timesteps=10_000_000,
         num_steps=64,
+        gamma=0.99,
+        num_minibatches=4,
+        update_epochs=4,
+        ent_coef=0.01,
         clip_rewards=True,
         normalize_rewards=False,
         clip_coef=0.1,
@@ -107,7 +115,9 @@ class Args(frugalrl.AlgorithmArgs):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not len(self.conv_channels) == len(self.conv_kernels) == len(self.conv_strides):
-            raise UsageError("--conv-channels, --conv-kernels and --conv-strides differ in length")
+            raise frugalrl.UsageError(
+                "--conv-channels, --conv-kernels and --conv-strides differ in length"
+            )
         sequences = self.num_envs * self.num_steps // sequence_length(self)
         whole = "--num-envs" if self.recurrent else "--num-envs times --num-steps"
         frugalrl.require_divisor("--num-minibatches", self.num_minibatches, whole, sequences)
@@ -117,8 +127,13 @@ PRESETS: dict[str, dict[str, Any]] = {
     "cleanrl": dict(
         num_envs=4,
         layer_norm=False,
+        normalize_obs=False,
         normalize_pixels=False,
         num_steps=128,
+        gamma=0.99,
+        num_minibatches=4,
+        update_epochs=4,
+        ent_coef=0.01,
         normalize_rewards=False,
         clip_vloss=True,
         learning_rate=2.5e-4,
@@ -147,7 +162,7 @@ PRESETS: dict[str, dict[str, Any]] = {
             learning_rate=1e-3,
         ),
     ),
-    "gpu": dict(num_envs=128, num_steps=32),
+    "gpu": dict(num_envs=128, num_steps=32, num_minibatches=4, update_epochs=4),
 }
 ILLEGAL_LOGIT = -1e9  # has probability 0, and unlike minus infinity leaves the entropy finite
 
@@ -188,14 +203,14 @@ class Memory(nn.Module):
 
 class ActorCritic(nn.Module):
     args: Args
-    layout: frugalrl.Layout  # of an observation
     num_actions: int
 
     @nn.compact
-    def __call__(self, obs: Any, carry: jax.Array, starts: jax.Array) -> tuple[Any, Any, Any]:
+    def __call__(self, inputs: Inputs, carry: jax.Array, starts: jax.Array) -> tuple[Any, Any, Any]:
         """Logits, values and the new carry. The rows are one sequence after another."""
-        args, inputs = self.args, self.layout.inputs(obs)
+        args = self.args
         features = [inputs.vector]
+        features += [nn.Embed(count, 16)(ids) for ids, count in inputs.categories]
         for x in inputs.pictures:
             for layer in zip(args.conv_channels, args.conv_kernels, args.conv_strides, strict=True):
                 x = conv(x, *layer)
@@ -244,26 +259,47 @@ def mellowmax_beta(q: jax.Array, is_legal: jax.Array) -> jax.Array:
 
 
 class RunningMeanStd(struct.PyTreeNode):
-    """A running mean and variance, of arrays or of dicts of them. The first axis stays, as 1."""
+    """A running mean and variance."""
+
+    mean: jax.Array
+    var: jax.Array
+    count: jax.Array
+
+    @classmethod
+    def empty(cls, shape: tuple[int, ...]) -> "RunningMeanStd":
+        return cls(mean=jnp.zeros(shape), var=jnp.zeros(shape), count=jnp.zeros(()))
+
+    def including(self, rows: Any) -> "RunningMeanStd":
+        offsets = rows - rows[:1]  # so that a constant has a variance of exactly 0
+        count = self.count + len(rows)
+        share = len(rows) / count
+        shift = rows[0] - self.mean + offsets.mean(axis=0)
+        var = (1 - share) * (self.var + share * shift**2) + share * offsets.var(axis=0)
+        return RunningMeanStd(self.mean + share * shift, var, count)
+
+    def standardize(self, rows: Any) -> jax.Array:
+        """What has never varied is 0. An epsilon beside the variance would have a unit."""
+        scale = jnp.where(self.var > 0, jax.lax.rsqrt(self.var), 0)
+        return jnp.clip((rows - self.mean[None]) * scale[None], -10, 10)
+
+
+class PixelStatistics(struct.PyTreeNode):
+    """The same for each pixel. The mean and the variance are like a batch of one observation."""
 
     mean: Any
     var: Any
     count: jax.Array
 
-    def including(self, rows: Any) -> "RunningMeanStd":
-        added = len(jax.tree.leaves(rows)[0])
-        share = added / (self.count + added)
+    def including(self, obs: Any) -> "PixelStatistics":
+        def moved(mean: jax.Array, var: jax.Array, rows: jax.Array) -> RunningMeanStd:
+            return RunningMeanStd(mean[0], var[0], self.count).including(to_float(rows))
 
-        def moved_mean(mean: jax.Array, x: jax.Array) -> jax.Array:
-            return mean + share * (x - mean).mean(axis=0, keepdims=True)
-
-        def moved_var(var: jax.Array, x: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
-            spread = ((x - old) * (x - new)).mean(axis=0, keepdims=True)  # Welford's update
-            return var + share * (spread - var)
-
-        mean = jax.tree.map(moved_mean, self.mean, rows)
-        var = jax.tree.map(moved_var, self.var, rows, self.mean, mean)
-        return RunningMeanStd(mean, var, self.count + added)
+        each = jax.tree.map(moved, self.mean, self.var, obs)
+        return PixelStatistics(
+            mean=jax.tree.map(lambda _, stats: stats.mean[None], obs, each),
+            var=jax.tree.map(lambda _, stats: stats.var[None], obs, each),
+            count=self.count + len(jax.tree.leaves(obs)[0]),
+        )
 
 
 def to_float(obs: Any) -> Any:
@@ -279,16 +315,24 @@ class Model(struct.PyTreeNode):
     """All that acting needs. This is what gets saved."""
 
     network: ActorCritic = struct.field(pytree_node=False)
+    layout: frugalrl.Layout = struct.field(pytree_node=False)  # of an observation
     choices: tuple[int, ...] = struct.field(pytree_node=False)  # MultiDiscrete's nvec, or (n,)
     params: Any
-    pixels: RunningMeanStd
+    pixels: PixelStatistics
+    obs_moments: RunningMeanStd | None  # of the observations' vectors
+
+    def inputs(self, obs: Any) -> Inputs:
+        if self.network.args.normalize_pixels:
+            obs = self.layout.map_pictures(standardize, obs, self.pixels.mean, self.pixels.var)
+        inputs = self.layout.inputs(obs)
+        if self.obs_moments is None:
+            return inputs
+        return inputs._replace(vector=self.obs_moments.standardize(inputs.vector))
 
     def outputs(self, obs: Any, carry: Any, starts: Any) -> tuple[Any, Any, Any]:
         """Log-probabilities as [rows, choices, options], values, and the new carry."""
-        args, layout = self.network.args, self.network.layout
-        if args.normalize_pixels:
-            obs = layout.map_pictures(standardize, obs, self.pixels.mean, self.pixels.var)
-        outputs = self.network.apply(self.params, obs, carry, starts)
+        args, layout = self.network.args, self.layout
+        outputs = self.network.apply(self.params, self.inputs(obs), carry, starts)
         logits, values, carry = map(jnp.asarray, outputs)
 
         # The logits are flat. Give each choice a row of options, and pad the short ones.
@@ -334,20 +378,33 @@ def make_optimizer(args: Args, learning_rate: Any) -> optax.GradientTransformati
 
 
 def init_state(args: Args, spec: Spec) -> State:
-    def empty_stats(mean: Any) -> RunningMeanStd:
-        return RunningMeanStd(mean, var=jax.tree.map(jnp.zeros_like, mean), count=jnp.zeros(()))
-
     key, init_key = jax.random.split(jax.random.key(args.seed))
-    network = ActorCritic(args, spec.layout, spec.num_actions)
-    params = network.init(init_key, spec.first_obs, init_carry(args, 1), jnp.ones(1, bool))
-    pixels = empty_stats(jax.tree.map(to_float, spec.first_obs))
+    network = ActorCritic(args, spec.num_actions)
+    inputs = spec.layout.inputs(spec.first_obs)
+    params = network.init(init_key, inputs, init_carry(args, 1), jnp.ones(1, bool))
+    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape), spec.first_obs)
+    model = Model(
+        network=network,
+        layout=spec.layout,
+        choices=spec.choices,
+        params=params,
+        pixels=PixelStatistics(mean=zeros, var=zeros, count=jnp.zeros(())),
+        obs_moments=RunningMeanStd.empty(inputs.vector.shape[1:]) if args.normalize_obs else None,
+    )
     return State(
-        model=Model(network, spec.choices, params, pixels),
+        model=model,
         opt_state=make_optimizer(args, 0).init(params),
-        return_moments=empty_stats(jnp.zeros(1)),
+        return_moments=RunningMeanStd.empty((1,)),
         running_returns=jnp.zeros(args.num_envs),
         key=key,
     )
+
+
+def update_statistics(model: Model, obs: Any) -> Model:
+    if model.obs_moments is not None:
+        vectors = model.layout.inputs(obs).vector
+        model = model.replace(obs_moments=model.obs_moments.including(vectors))
+    return model.replace(pixels=model.pixels.including(obs))
 
 
 def scale_rewards(args: Args, state: State, rollout: Transition) -> tuple[State, jax.Array]:
@@ -360,8 +417,10 @@ def scale_rewards(args: Args, state: State, rollout: Transition) -> tuple[State,
     if not args.normalize_rewards:
         return state, rewards
     running_returns, returns = jax.lax.scan(add, state.running_returns, (rewards, rollout.starts))
-    stats = state.return_moments.including(returns.ravel())
-    rewards = jnp.clip(rewards / jnp.sqrt(stats.var[0] + 1e-8), -10, 10)
+    stats = state.return_moments.including(returns.reshape(-1, 1))
+    rewards = jnp.where(stats.var[0] > 0, rewards / jnp.sqrt(stats.var[0]), 0)
+    if args.reward_clip:
+        rewards = rewards.clip(-args.reward_clip, args.reward_clip)
     return state.replace(return_moments=stats, running_returns=running_returns), rewards
 
 
@@ -446,8 +505,7 @@ def update(args: Args, state: State, rollout: Transition, progress: float) -> tu
     metrics = jax.tree.map(jnp.mean, metrics)
     metrics["losses/explained_variance"] = 1 - advantages.var() / jnp.maximum(returns.var(), 1e-12)
     # The observations' statistics move only now, so that the ratios above start at 1.
-    pixels = state.model.pixels.including(jax.tree.map(to_float, samples.steps.obs))
-    return state.replace(model=state.model.replace(pixels=pixels)), metrics
+    return state.replace(model=update_statistics(state.model, samples.steps.obs)), metrics
 
 
 @jax.jit
@@ -511,6 +569,7 @@ def make_envs(args: Args, **options: Any) -> Envs:
         episodic_life=args.episodic_life,
         frame_size=args.frame_size,
         frame_stack=args.frame_stack,
+        embed_states=args.embed_states,
         **options,
     )
 

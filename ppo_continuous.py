@@ -74,6 +74,8 @@ class Args(frugalrl.AlgorithmArgs):
     """squash the policy's mean, though not its samples, into the range of the actions"""
     scale_actions: bool = True
     """let the policy's range of -1 to 1 stand for the bounds; else its unit is the environment's"""
+    exploration_steps: Annotated[frugalrl.Whole, frugalrl.Formerly(0)] = 40_000
+    """in these first steps, hold each noise for k steps, with P(k) like 1/k², and k at most 32"""
     sample_in_eval: bool = False
     """evaluate with sampled actions, not the mean"""
 
@@ -100,12 +102,14 @@ class Args(frugalrl.AlgorithmArgs):
     # Normalisation
     normalize_obs: bool = True
     """standardise vectors by their running mean and variance"""
-    obs_epsilon: Positive = 1e-8
+    obs_epsilon: NonNegative = 0.0
     """added to that variance"""
     obs_clip: Positive = 10.0
     """clip standardised observations to this"""
     normalize_rewards: bool = True
     """divide rewards by the running standard deviation of their discounted sums"""
+    reward_clip: Annotated[Positive | None, frugalrl.Formerly(10.0)] = None
+    """clip normalised rewards to this, which undervalues a rare large one"""
     reward_scale: Positive = 1.0
     """multiply rewards by this, after any normalisation"""
 
@@ -132,6 +136,9 @@ PRESETS: dict[str, dict[str, Any]] = {
         final_lr_fraction=0.0,
         adam_eps=1e-5,
         max_grad_norm=0.5,
+        exploration_steps=0,
+        obs_epsilon=1e-8,
+        reward_clip=10.0,
     ),
     "gpu": dict(
         total_timesteps=10_000_000,
@@ -147,6 +154,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         init_log_std=math.log(0.83),
         scale_actions=False,
         sample_in_eval=True,
+        exploration_steps=0,
         obs_epsilon=0.01,
         obs_clip=5.0,
         normalize_rewards=False,
@@ -190,6 +198,7 @@ def batch_sizes(args: Args) -> tuple[int, int]:
 def encode(inputs: Inputs) -> jax.Array:
     """Each image or grid passes through convolutions, and the vectors join them."""
     features = [inputs.vector]
+    features += [nn.Embed(count, 16)(ids) for ids, count in inputs.categories]
     for x in inputs.pictures + inputs.grids:
         x = nn.relu(frugalrl.Conv(16, (8, 8), strides=4)(x))
         x = nn.relu(frugalrl.Conv(32, (4, 4), strides=2)(x))
@@ -229,12 +238,22 @@ class RunningMeanStd(struct.PyTreeNode):
     var: jax.Array
     count: jax.Array
 
+    @classmethod
+    def empty(cls, shape: tuple[int, ...]) -> "RunningMeanStd":
+        return cls(mean=jnp.zeros(shape), var=jnp.zeros(shape), count=jnp.zeros(()))
+
     def including(self, rows: Any) -> "RunningMeanStd":
+        offsets = rows - rows[:1]  # so that a constant has a variance of exactly 0
         count = self.count + len(rows)
-        shift = rows.mean(axis=0) - self.mean
         share = len(rows) / count
-        var = (1 - share) * self.var + share * rows.var(axis=0) + share * (1 - share) * shift**2
+        shift = rows[0] - self.mean + offsets.mean(axis=0)
+        var = (1 - share) * (self.var + share * shift**2) + share * offsets.var(axis=0)
         return RunningMeanStd(self.mean + share * shift, var, count)
+
+    def standardize(self, rows: Any, epsilon: float, clip: float) -> jax.Array:
+        """What has never varied is 0. Any epsilon but 0 has a unit."""
+        scale = jnp.where(self.var > 0, jax.lax.rsqrt(self.var + epsilon), 0)
+        return jnp.clip((rows - self.mean[None]) * scale[None], -clip, clip)
 
 
 class Model(struct.PyTreeNode):
@@ -247,12 +266,10 @@ class Model(struct.PyTreeNode):
     bounds: jax.Array  # [2, action_size]
 
     def outputs(self, obs: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
-        args, stats = self.network.args, self.obs_moments
-        inputs = self.layout.inputs(obs)
+        args, inputs = self.network.args, self.layout.inputs(obs)
         if args.normalize_obs:
-            std = jnp.sqrt(stats.var[None] + args.obs_epsilon)
-            vector = (inputs.vector - stats.mean[None]) / std
-            inputs = inputs._replace(vector=jnp.clip(vector, -args.obs_clip, args.obs_clip))
+            vector = self.obs_moments.standardize(inputs.vector, args.obs_epsilon, args.obs_clip)
+            inputs = inputs._replace(vector=vector)
         mean, log_std, values = map(jnp.asarray, self.network.apply(self.params, inputs))
         if args.bound_mean:
             mean = nn.tanh(mean) if args.scale_actions else to_bounds(nn.tanh(mean), self.bounds)
@@ -319,18 +336,15 @@ def make_optimizer(args: Args, learning_rate: Any) -> optax.GradientTransformati
 
 
 def init_state(args: Args, spec: Spec) -> State:
-    def empty_stats(shape: tuple[int, ...]) -> RunningMeanStd:
-        return RunningMeanStd(mean=jnp.zeros(shape), var=jnp.ones(shape), count=jnp.zeros(()))
-
     key, init_key = jax.random.split(jax.random.key(args.seed))
     network = ActorCritic(args, spec.num_actions)
     inputs = spec.layout.inputs(spec.first_obs)
     params = network.init(init_key, inputs)
-    obs_moments = empty_stats(inputs.vector.shape[1:])
+    obs_moments = RunningMeanStd.empty(inputs.vector.shape[1:])
     return State(
         model=Model(network, spec.layout, params, obs_moments, jnp.asarray(spec.action_bounds)),
         opt_state=make_optimizer(args, 0).init(params),
-        return_moments=empty_stats(()),
+        return_moments=RunningMeanStd.empty(()),
         running_returns=jnp.zeros(args.num_envs),
         key=key,
     )
@@ -350,8 +364,11 @@ def scale_rewards(args: Args, state: State, rollout: Transition) -> tuple[State,
         return state, args.reward_scale * rollout.rewards
     running_returns, returns = jax.lax.scan(add, state.running_returns, rollout)
     stats = state.return_moments.including(returns.ravel())
-    rewards = args.reward_scale * jnp.clip(rollout.rewards / jnp.sqrt(stats.var + 1e-8), -10, 10)
-    return state.replace(return_moments=stats, running_returns=running_returns), rewards
+    rewards = jnp.where(stats.var > 0, rollout.rewards / jnp.sqrt(stats.var), 0)
+    if args.reward_clip:
+        rewards = rewards.clip(-args.reward_clip, args.reward_clip)
+    state = state.replace(return_moments=stats, running_returns=running_returns)
+    return state, args.reward_scale * rewards
 
 
 def gae(args: Args, rollout: Transition, values: jax.Array, next_values: jax.Array) -> jax.Array:
@@ -453,10 +470,12 @@ def update(args: Args, state: State, rollout: Transition, progress: float) -> tu
     else:  # a GPU then need not tell the host after each epoch whether to go on
         state, metrics = jax.lax.fori_loop(0, args.update_epochs, lambda _, x: epoch(x), start)
     unexplained = first_samples.advantages.var() / jnp.maximum(first_samples.returns.var(), 1e-12)
+    metrics["losses/explained_variance"] = 1 - unexplained
+    metrics["charts/actions_at_bounds"] = share_at_bounds(args, flat.actions, state.model.bounds)
     # The observations' statistics move only now, so that the ratios above start at 1.
     vectors = state.model.layout.inputs(flat.obs).vector
     model = state.model.replace(obs_moments=state.model.obs_moments.including(vectors))
-    return state.replace(model=model), metrics | {"losses/explained_variance": 1 - unexplained}
+    return state.replace(model=model), metrics
 
 
 def to_bounds(actions: Any, bounds: Any) -> Any:
@@ -467,6 +486,12 @@ def to_bounds(actions: Any, bounds: Any) -> Any:
 def for_environment(args: Args, actions: Any, bounds: Any) -> Any:
     actions = to_bounds(actions, bounds) if args.scale_actions else actions
     return actions.clip(bounds[:1], bounds[1:])
+
+
+def share_at_bounds(args: Args, actions: jax.Array, bounds: jax.Array) -> jax.Array:
+    """In the outer tenth of their range, for the dimension that has most there."""
+    distances = jnp.abs(for_environment(args, actions, bounds) - bounds.mean(axis=0, keepdims=True))
+    return (distances > 0.45 * (bounds[1:] - bounds[:1])).mean(axis=0).max()
 
 
 @jax.jit
@@ -488,15 +513,32 @@ class Actor:
     """What acting carries from step to step. All of it is in the checkpoints."""
 
     rng: np.random.Generator
+    noise: np.ndarray  # [envs, action_size]
+    steps_left: np.ndarray  # [envs], for which the noise is held
 
 
 def init_actor(args: Args, envs: Envs) -> Actor:
-    return Actor(rng=np.random.default_rng([args.seed, 1]))
+    return Actor(
+        rng=np.random.default_rng([args.seed, 1]),
+        noise=np.zeros((envs.num_envs, envs.action_bounds.shape[1])),
+        steps_left=np.zeros(envs.num_envs, int),
+    )
+
+
+def hold_noise(actor: Actor, fresh: np.ndarray) -> np.ndarray:
+    """Noise that changes at each step cancels itself out, and explores only what is near."""
+    is_over = actor.steps_left == 0
+    steps = actor.rng.zipf(2, len(fresh)).clip(max=32)
+    actor.steps_left = np.where(is_over, steps, actor.steps_left) - 1
+    actor.noise = np.where(is_over[:, None], fresh, actor.noise)
+    return actor.noise
 
 
 def collect(args: Args, envs: Envs, model: Model, actor: Actor, step: int) -> Transition:
     starts, bounds = envs.starts, envs.action_bounds
-    noise = actor.rng.standard_normal((envs.num_envs, bounds.shape[1]), np.float32)
+    noise = actor.rng.standard_normal(actor.noise.shape, np.float32)
+    if step < args.exploration_steps:  # only at first, as it biases the policy gradient
+        noise = hold_noise(actor, noise)
     actions = np.asarray(sample_actions(model, envs.obs, noise))
     new = envs.step(for_environment(args, actions, bounds))
     return Transition(new.obs, actions, new.rewards, new.next_obs, new.terminated, starts)
@@ -506,9 +548,10 @@ def make_envs(args: Args, **options: Any) -> Envs:
     """For training, evaluation and videos alike. `options` are their number, seed and so on."""
     return frugalrl.make_envs(
         args.env_id,
-        actions="continuous",
+        actions="mixed",
         frame_size=args.frame_size,
         frame_stack=args.frame_stack,
+        embed_states=args.embed_states,
         **options,
     )
 

@@ -12,7 +12,7 @@ docs/environments.md, and the results in docs/results.md.
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import flax.linen as nn
 import jax
@@ -22,7 +22,7 @@ import optax
 from flax import struct
 
 import frugalrl
-from frugalrl import Count, Envs, Fraction, NonNegative, Positive, Spec, Step, UsageError, Whole
+from frugalrl import Count, Envs, Fraction, Inputs, NonNegative, Positive, Spec, Step, Whole
 from replay import Batch, Replay
 
 
@@ -32,29 +32,29 @@ class Args(frugalrl.OffPolicyArgs):
 
     env_id: str = "ALE/Breakout-v5"
     """the environment: an Atari id, a Gymnasium id, or module:Class for your own"""
-    total_timesteps: Count = 50_000_000
+    total_timesteps: Count = 200_000
     """steps to train for"""
-    learning_rate: Positive = 1e-4
+    learning_rate: Positive = 5e-4
     """Adam's learning rate"""
-    num_envs: Count = 64
+    num_envs: Count = 8
     """environments that step together"""
     buffer_size: frugalrl.Size = 1_000_000
     """transitions in the replay"""
-    gamma: Fraction = 0.997
+    gamma: Fraction = 0.99
     """the discount"""
-    target_network_frequency: Count = 32_000
+    target_network_frequency: Count = 400
     """steps between copies to the target network"""
-    batch_size: frugalrl.Size = 256
+    batch_size: frugalrl.Size = 64
     """transitions in an update"""
     start_e: Fraction = 1.0
     """epsilon, the probability of a random action, at the start"""
     end_e: Fraction = 0.01
     """epsilon in the end"""
-    exploration_steps: Whole = 2_000_000
+    exploration_steps: Whole = 20_000
     """steps that it takes from start-e to end-e"""
-    learning_starts: Whole = 200_000
+    learning_starts: Whole = 2_000
     """steps of warm-up before the first update"""
-    train_frequency: Count = 64
+    train_frequency: Count = 8
     """steps between updates, the inverse of the update-to-data (replay) ratio"""
     n_step: Annotated[int, frugalrl.Range(1, 10**5, "from 1 to 1e5")] = 3
     """rewards summed before bootstrapping"""
@@ -74,9 +74,9 @@ class Args(frugalrl.OffPolicyArgs):
     """stride of each plain convolution"""
     mlp_sizes: tuple[frugalrl.Size, ...] = (128,)
     """dense layers in the convolutions' place, for flat observations"""
-    hidden_size: frugalrl.Size = 512
+    hidden_size: frugalrl.Size = 128
     """units of the value's stream, and again of the advantages'"""
-    layer_norm: bool = False
+    layer_norm: bool = True
     """layer normalisation of those units"""
     bfloat16: bool = False
     """compute the convolutions in 16 bits, for a GPU; the weights and the streams keep 32"""
@@ -113,6 +113,12 @@ class Args(frugalrl.OffPolicyArgs):
     exploration_spread: Positive = 1.0
     """the last Ray actor's end-e, as a multiple of the first's; a geometric ladder between"""
 
+    # Normalisation
+    normalize_obs: Annotated[bool, frugalrl.Formerly(False)] = True
+    """standardise vectors by their running mean and variance"""
+    normalize_rewards: Annotated[bool, frugalrl.Formerly(False)] = True
+    """divide rewards by the largest root mean square that a batch of them has had"""
+
     # Atari and images
     episodic_life: bool = False
     """on Atari, learn as if a lost life ended the episode"""
@@ -127,11 +133,28 @@ class Args(frugalrl.OffPolicyArgs):
     max_shift: Annotated[int, frugalrl.Range(0, 100, "from 0 to 100")] = 0
     """augmentation: in updates, shift each image at random by up to this many pixels"""
 
+    on_atari: ClassVar[dict[str, Any]] = dict(  # the defaults that differ there
+        total_timesteps=50_000_000,
+        learning_rate=1e-4,
+        num_envs=64,
+        gamma=0.997,
+        target_network_frequency=32_000,
+        batch_size=256,
+        exploration_steps=2_000_000,
+        learning_starts=200_000,
+        train_frequency=64,
+        hidden_size=512,
+        layer_norm=False,
+        normalize_rewards=False,
+    )
+
     def __post_init__(self) -> None:
         super().__post_init__()
         lengths = {len(self.conv_channels), len(self.conv_kernels), len(self.conv_strides)}
         if len(lengths) > 1 and not self.impala:
-            raise UsageError("--conv-channels, --conv-kernels and --conv-strides differ in length")
+            raise frugalrl.UsageError(
+                "--conv-channels, --conv-kernels and --conv-strides differ in length"
+            )
 
 
 SMALL = dict(
@@ -185,7 +208,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         exploration_steps=16_000,
     ),
 }
-ILLEGAL_Q = -1e9  # has probability 0, and unlike minus infinity leaves the entropy finite
+ILLEGAL_Q = -1e30  # has probability 0, and unlike minus infinity leaves the entropy finite
 NUM_COSINES = 64  # that embed a quantile's level, which is IQN's tau
 
 
@@ -266,13 +289,12 @@ class NoisyDense(nn.Module):
 
 class QuantileNetwork(nn.Module):
     args: Args
-    layout: frugalrl.Layout  # of an observation
     num_actions: int
 
     @nn.compact
-    def __call__(self, obs: Any, levels: jax.Array) -> jax.Array:
+    def __call__(self, inputs: Inputs, levels: jax.Array) -> jax.Array:
         """Quantiles of the return, [batch, quantiles, actions], at `levels` from 0 to 1."""
-        args, inputs = self.args, self.layout.inputs(obs)
+        args = self.args
         conv = partial(frugalrl.Conv, dtype=jnp.bfloat16 if args.bfloat16 else None)
         features = []
         for x in inputs.pictures:
@@ -282,7 +304,8 @@ class QuantileNetwork(nn.Module):
             features.append(x.reshape(len(x), -1))
         for x in inputs.grids:  # each cell counts, so there is no stride
             features.append(nn.relu(conv(16, (3, 3))(x)).reshape(len(x), -1))
-        x = jnp.concatenate([*features, inputs.vector], axis=1, dtype=jnp.float32)
+        embeddings = [nn.Embed(count, 16)(ids) for ids, count in inputs.categories]
+        x = jnp.concatenate([*features, *embeddings, inputs.vector], axis=1, dtype=jnp.float32)
         for size in () if features else args.mlp_sizes:
             x = nn.relu(nn.Dense(size)(x))
 
@@ -298,24 +321,64 @@ class QuantileNetwork(nn.Module):
         return values + advantages - advantages.mean(axis=2, keepdims=True)
 
 
+class RunningMeanStd(struct.PyTreeNode):
+    """A running mean and variance."""
+
+    mean: jax.Array
+    var: jax.Array
+    count: jax.Array
+
+    @classmethod
+    def empty(cls, shape: tuple[int, ...]) -> "RunningMeanStd":
+        return cls(mean=jnp.zeros(shape), var=jnp.zeros(shape), count=jnp.zeros(()))
+
+    def including(self, rows: Any) -> "RunningMeanStd":
+        offsets = rows - rows[:1]  # so that a constant has a variance of exactly 0
+        count = self.count + len(rows)
+        share = len(rows) / count
+        shift = rows[0] - self.mean + offsets.mean(axis=0)
+        var = (1 - share) * (self.var + share * shift**2) + share * offsets.var(axis=0)
+        return RunningMeanStd(self.mean + share * shift, var, count)
+
+    def standardize(self, rows: Any) -> jax.Array:
+        """What has never varied is 0. An epsilon beside the variance would have a unit."""
+        scale = jnp.where(self.var > 0, jax.lax.rsqrt(self.var), 0)
+        return jnp.clip((rows - self.mean[None]) * scale[None], -10, 10)
+
+
 class Model(struct.PyTreeNode):
     """All that acting needs. This is what gets saved."""
 
     network: QuantileNetwork = struct.field(pytree_node=False)
+    layout: frugalrl.Layout = struct.field(pytree_node=False)  # of an observation
     params: Any
     pixel_mean: Any  # this and the next are like a batch of one observation
     pixel_std: Any
+    obs_moments: RunningMeanStd | None  # of the observations' vectors
+    reward_scale: jax.Array | None  # 0 until there is a reward
+
+    def inputs(self, obs: Any) -> Inputs:
+        if self.network.args.normalize_pixels:
+            obs = self.layout.map_pictures(standardize, obs, self.pixel_mean, self.pixel_std)
+        inputs = self.layout.inputs(obs)
+        if self.obs_moments is None:
+            return inputs
+        return inputs._replace(vector=self.obs_moments.standardize(inputs.vector))
+
+    @property
+    def reward_unit(self) -> Any:
+        """The reward that counts as 1 in learning."""
+        scale = self.reward_scale
+        return 1.0 if scale is None else jnp.where(scale > 0, scale, 1)
 
     def quantiles(self, obs: Any, levels: jax.Array, **keys: jax.Array) -> jax.Array:
-        """The keys `noise` and `shift` turn those two on."""
-        layout = self.network.layout
-        if self.network.args.normalize_pixels:
-            obs = layout.map_pictures(standardize, obs, self.pixel_mean, self.pixel_std)
-        return jnp.asarray(self.network.apply(self.params, obs, levels, rngs=keys))
+        """In the units of the task's rewards. The keys `noise` and `shift` turn those two on."""
+        scaled = self.network.apply(self.params, self.inputs(obs), levels, rngs=keys)
+        return self.reward_unit * jnp.asarray(scaled)
 
     def means(self, obs: Any, quantiles: jax.Array) -> jax.Array:
         """Q-values, [batch, actions]."""
-        return jnp.where(self.network.layout.mask(obs), quantiles.mean(axis=1), ILLEGAL_Q)
+        return jnp.where(self.layout.mask(obs), quantiles.mean(axis=1), ILLEGAL_Q)
 
     def q_values(self, obs: Any, **keys: jax.Array) -> jax.Array:
         """From quantiles that are evenly spaced."""
@@ -354,12 +417,33 @@ def make_optimizer(args: Args) -> optax.GradientTransformation:
 
 def init_state(args: Args, spec: Spec) -> State:
     key, init_key = jax.random.split(jax.random.key(args.seed))
-    network = QuantileNetwork(args, spec.layout, spec.num_actions)
-    params = network.init(init_key, spec.first_obs, jnp.zeros((1, 1)))
+    network = QuantileNetwork(args, spec.num_actions)
+    inputs = spec.layout.inputs(spec.first_obs)
+    params = network.init(init_key, inputs, jnp.zeros((1, 1)))
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape), spec.first_obs)
-    model = Model(network, params, pixel_mean=zeros, pixel_std=jax.tree.map(jnp.ones_like, zeros))
+    model = Model(
+        network=network,
+        layout=spec.layout,
+        params=params,
+        pixel_mean=zeros,
+        pixel_std=jax.tree.map(jnp.ones_like, zeros),
+        obs_moments=RunningMeanStd.empty(inputs.vector.shape[1:]) if args.normalize_obs else None,
+        reward_scale=jnp.zeros(()) if args.normalize_rewards else None,
+    )
     opt_state = make_optimizer(args).init(params)
     return State(model=model, target_params=params, opt_state=opt_state, key=key)
+
+
+def update_statistics(model: Model, obs: Any, rewards: Any) -> Model:
+    """The replay holds raw numbers, so old steps and new ones are scaled alike."""
+    if model.obs_moments is not None:
+        vectors = model.layout.inputs(obs).vector
+        model = model.replace(obs_moments=model.obs_moments.including(vectors))
+    if model.reward_scale is not None:
+        # It never falls, so a rare reward is not magnified, and the values' unit settles.
+        root_mean_square = jnp.sqrt(jnp.mean(rewards**2))
+        model = model.replace(reward_scale=jnp.maximum(model.reward_scale, root_mean_square))
+    return model
 
 
 def draw_quantiles(args: Args, model: Model, obs: Any, key: jax.Array) -> tuple[Any, jax.Array]:
@@ -410,16 +494,22 @@ def td_loss(params: Any, args: Args, state: State, batch: Batch) -> tuple[jax.Ar
 @frugalrl.jit_update
 def update(args: Args, state: State, batch: Batch) -> tuple[State, jax.Array, dict[str, jax.Array]]:
     """Returns the new state, each mean |TD error|, and metrics."""
+    state = state.replace(model=update_statistics(state.model, batch.obs, batch.rewards))
+    unit = state.model.reward_unit
+    batch = batch._replace(rewards=batch.rewards / unit)
+
     params = state.model.params
+    scaled = state.replace(model=state.model.replace(reward_scale=None))  # values in that unit too
     loss_and_grads = jax.value_and_grad(td_loss, has_aux=True)
-    (loss, (taken, errors)), grads = loss_and_grads(params, args, state, batch)
+    (loss, (taken, errors)), grads = loss_and_grads(params, args, scaled, batch)
     updates, opt_state = make_optimizer(args).update(grads, state.opt_state, params)
     model = state.model.replace(params=optax.apply_updates(params, updates))
     state = state.replace(model=model, opt_state=opt_state, key=jax.random.fold_in(state.key, 3))
     metrics = {
         "losses/td_loss": loss,
-        "losses/q_values": taken.mean(),
-        "losses/return_std": taken.std(axis=1).mean(),
+        "losses/q_values": unit * taken.mean(),
+        "losses/return_std": unit * taken.std(axis=1).mean(),
+        "charts/reward_scale": unit,
     }
     return state, jnp.abs(errors).mean(axis=(1, 2)), metrics
 
@@ -486,6 +576,7 @@ def make_envs(args: Args, **options: Any) -> Envs:
         episodic_life=args.episodic_life,
         frame_size=args.frame_size,
         frame_stack=args.frame_stack,
+        embed_states=args.embed_states,
         **options,
     )
 

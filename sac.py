@@ -40,7 +40,7 @@ class Args(frugalrl.OffPolicyArgs):
     """how far the target critics move to the online ones"""
     batch_size: frugalrl.Size = 256
     """transitions in an update"""
-    learning_starts: Whole = 10_000
+    learning_starts: Whole = 5_000
     """steps before the first update; their actions are random, unless --init-from is given"""
     policy_lr: Positive = 1e-3
     """Adam's learning rate for the actor"""
@@ -86,13 +86,28 @@ class Args(frugalrl.OffPolicyArgs):
     """autotune's target for each dimension of the action; a uniform one has 0.693"""
     exploration_noise: NonNegative = 1.0
     """multiply the policy's standard deviation by this while collecting"""
+    max_hold: Annotated[Count, frugalrl.Formerly(1)] = 32
+    """hold each random action or noise for k steps, with P(k) like 1/k², and k at most this"""
     exploration_spread: Positive = 1.0
     """the last Ray actor's noise, as a multiple of the first's; a geometric ladder between"""
+
+    # Normalisation
+    normalize_obs: Annotated[bool, frugalrl.Formerly(False)] = True
+    """standardise vectors by their running mean and variance"""
+    normalize_rewards: Annotated[bool, frugalrl.Formerly(False)] = True
+    """divide rewards by the largest root mean square that a batch of them has had"""
 
 
 PRESETS: dict[str, dict[str, Any]] = {
     "cleanrl": dict(
-        layer_norm=False, policy_lr=3e-4, learning_starts=5_000, policy_frequency=1, alpha=1.0
+        layer_norm=False,
+        policy_lr=3e-4,
+        learning_starts=5_000,
+        policy_frequency=1,
+        alpha=1.0,
+        max_hold=1,
+        normalize_obs=False,
+        normalize_rewards=False,
     ),
     "laptop": dict(
         num_envs=4,
@@ -113,6 +128,7 @@ MIN_LOG_STD, MAX_LOG_STD = -5, 2
 def encode(inputs: Inputs) -> jax.Array:
     """Each image or grid passes through convolutions, and the vectors join them."""
     features = [inputs.vector]
+    features += [nn.Embed(count, 16)(ids) for ids, count in inputs.categories]
     for x in inputs.pictures + inputs.grids:
         x = nn.relu(frugalrl.Conv(16, (8, 8), strides=4)(x))
         x = nn.relu(frugalrl.Conv(32, (4, 4), strides=2)(x))
@@ -122,14 +138,13 @@ def encode(inputs: Inputs) -> jax.Array:
 
 
 class ActorNetwork(nn.Module):
-    layout: Layout  # of an observation
     sizes: tuple[int, ...]
     action_size: int
 
     @nn.compact
-    def __call__(self, obs: Any) -> tuple[jax.Array, jax.Array]:
+    def __call__(self, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
         """The Gaussian's mean and log std, before the squashing."""
-        x = encode(self.layout.inputs(obs))
+        x = encode(inputs)
         for size in self.sizes:
             x = nn.relu(nn.Dense(size)(x))
         mean, raw_std = jnp.split(nn.Dense(2 * self.action_size)(x), 2, axis=1)
@@ -139,15 +154,14 @@ class ActorNetwork(nn.Module):
 class QNetwork(nn.Module):
     """Two critics that share nothing."""
 
-    layout: Layout
     sizes: tuple[int, ...]
     layer_norm: bool
 
     @nn.compact
-    def __call__(self, obs: Any, actions: jax.Array) -> jax.Array:
+    def __call__(self, inputs: Inputs, actions: jax.Array) -> jax.Array:
         values = []
         for _ in range(2):
-            x = jnp.concatenate([encode(self.layout.inputs(obs)), actions], axis=1)
+            x = jnp.concatenate([encode(inputs), actions], axis=1)
             for size in self.sizes:
                 x = nn.Dense(size)(x)
                 x = nn.relu(nn.LayerNorm()(x) if self.layer_norm else x)
@@ -155,16 +169,56 @@ class QNetwork(nn.Module):
         return jnp.stack(values)  # [2, batch]
 
 
+class RunningMeanStd(struct.PyTreeNode):
+    """A running mean and variance."""
+
+    mean: jax.Array
+    var: jax.Array
+    count: jax.Array
+
+    @classmethod
+    def empty(cls, shape: tuple[int, ...]) -> "RunningMeanStd":
+        return cls(mean=jnp.zeros(shape), var=jnp.zeros(shape), count=jnp.zeros(()))
+
+    def including(self, rows: Any) -> "RunningMeanStd":
+        offsets = rows - rows[:1]  # so that a constant has a variance of exactly 0
+        count = self.count + len(rows)
+        share = len(rows) / count
+        shift = rows[0] - self.mean + offsets.mean(axis=0)
+        var = (1 - share) * (self.var + share * shift**2) + share * offsets.var(axis=0)
+        return RunningMeanStd(self.mean + share * shift, var, count)
+
+    def standardize(self, rows: Any) -> jax.Array:
+        """What has never varied is 0. An epsilon beside the variance would have a unit."""
+        scale = jnp.where(self.var > 0, jax.lax.rsqrt(self.var), 0)
+        return jnp.clip((rows - self.mean[None]) * scale[None], -10, 10)
+
+
 class Model(struct.PyTreeNode):
     """All that acting needs. This is what gets saved."""
 
     network: ActorNetwork = struct.field(pytree_node=False)
+    layout: Layout = struct.field(pytree_node=False)  # of an observation
     params: Any
     bounds: jax.Array  # [2, action_size]; the networks and the replay work from -1 to 1
+    obs_moments: RunningMeanStd | None  # of the observations' vectors
+    reward_scale: jax.Array | None  # 0 until there is a reward
+
+    def inputs(self, obs: Any) -> Inputs:
+        inputs = self.layout.inputs(obs)
+        if self.obs_moments is None:
+            return inputs
+        return inputs._replace(vector=self.obs_moments.standardize(inputs.vector))
+
+    @property
+    def reward_unit(self) -> Any:
+        """The reward that counts as 1 in learning."""
+        scale = self.reward_scale
+        return 1.0 if scale is None else jnp.where(scale > 0, scale, 1)
 
     def sample(self, obs: Any, noise: Any) -> tuple[jax.Array, jax.Array]:
         """Actions and their log densities, from standard normal noise."""
-        mean, log_std = map(jnp.asarray, self.network.apply(self.params, obs))
+        mean, log_std = map(jnp.asarray, self.network.apply(self.params, self.inputs(obs)))
         x = mean + jnp.exp(log_std) * noise
         log_slope = 2 * (jnp.log(2) - x - nn.softplus(-2 * x))  # of tanh, exact where it is flat
         log_probs = -(noise**2 + jnp.log(2 * jnp.pi)) / 2 - log_std - log_slope
@@ -186,7 +240,7 @@ class State(struct.PyTreeNode):
 
 
 def q_values(state: State, params: Any, obs: Any, actions: Any) -> jax.Array:
-    return jnp.asarray(state.q_network.apply(params, obs, actions))
+    return jnp.asarray(state.q_network.apply(params, state.model.inputs(obs), actions))
 
 
 def make_optimizer(args: Args, learning_rate: float) -> optax.GradientTransformation:
@@ -195,14 +249,22 @@ def make_optimizer(args: Args, learning_rate: float) -> optax.GradientTransforma
 
 def init_state(args: Args, spec: Spec) -> State:
     key, actor_key, q_key = jax.random.split(jax.random.key(args.seed), 3)
-    obs, bounds = spec.first_obs, jnp.asarray(spec.action_bounds)
-    network = ActorNetwork(spec.layout, args.hidden_sizes, spec.num_actions)
-    params = network.init(actor_key, obs)
-    q_network = QNetwork(spec.layout, args.hidden_sizes, args.layer_norm)
-    q_params = q_network.init(q_key, obs, spec.action.zeros(1))
+    inputs = spec.layout.inputs(spec.first_obs)
+    network = ActorNetwork(args.hidden_sizes, spec.num_actions)
+    params = network.init(actor_key, inputs)
+    q_network = QNetwork(args.hidden_sizes, args.layer_norm)
+    q_params = q_network.init(q_key, inputs, spec.action.zeros(1))
     log_alpha = jnp.log(jnp.float32(args.alpha))
+    model = Model(
+        network=network,
+        layout=spec.layout,
+        params=params,
+        bounds=jnp.asarray(spec.action_bounds),
+        obs_moments=RunningMeanStd.empty(inputs.vector.shape[1:]) if args.normalize_obs else None,
+        reward_scale=jnp.zeros(()) if args.normalize_rewards else None,
+    )
     return State(
-        model=Model(network, params, bounds),
+        model=model,
         q_network=q_network,
         q_params=q_params,
         target_q_params=q_params,
@@ -218,6 +280,18 @@ def init_state(args: Args, spec: Spec) -> State:
 
 def actor_metrics(loss: jax.Array, alpha_loss: jax.Array, entropy: jax.Array) -> dict[str, Any]:
     return {"losses/actor_loss": loss, "losses/alpha_loss": alpha_loss, "losses/entropy": entropy}
+
+
+def update_statistics(model: Model, obs: Any, rewards: Any) -> Model:
+    """The replay holds raw numbers, so old steps and new ones are scaled alike."""
+    if model.obs_moments is not None:
+        vectors = model.layout.inputs(obs).vector
+        model = model.replace(obs_moments=model.obs_moments.including(vectors))
+    if model.reward_scale is not None:
+        # It never falls, so a rare reward is not magnified, and the values' unit settles.
+        root_mean_square = jnp.sqrt(jnp.mean(rewards**2))
+        model = model.replace(reward_scale=jnp.maximum(model.reward_scale, root_mean_square))
+    return model
 
 
 def td_targets(args: Args, state: State, batch: Batch, noise: jax.Array) -> jax.Array:
@@ -269,6 +343,10 @@ def update_actor(args: Args, batch: Batch, noise: jax.Array, state: State) -> St
 @frugalrl.jit_update
 def update(args: Args, state: State, batch: Batch) -> tuple[State, jax.Array, dict[str, jax.Array]]:
     """Returns the new state, each |TD error|, and metrics."""
+    state = state.replace(model=update_statistics(state.model, batch.obs, batch.rewards))
+    unit = state.model.reward_unit
+    batch = batch._replace(rewards=batch.rewards / unit)
+
     key = jax.random.fold_in(state.key, state.updates)
     target_noise, actor_noise = jax.random.normal(key, (2, *batch.actions.shape))
     targets = td_targets(args, state, batch, target_noise)
@@ -287,10 +365,12 @@ def update(args: Args, state: State, batch: Batch) -> tuple[State, jax.Array, di
         "losses/qf1_loss": jnp.mean(batch.weights * errors[0] ** 2),
         "losses/qf2_loss": jnp.mean(batch.weights * errors[1] ** 2),
         "losses/qf_loss": loss / 2,
-        "losses/qf1_values": q[0].mean(),
-        "losses/qf2_values": q[1].mean(),
+        "losses/qf1_values": unit * q[0].mean(),
+        "losses/qf2_values": unit * q[1].mean(),
         "losses/alpha": jnp.exp(state.log_alpha),
         **state.actor_metrics,
+        "charts/reward_scale": unit,
+        "charts/actions_at_bounds": (jnp.abs(batch.actions) > 0.9).mean(axis=0).max(),
     }
     return state.replace(updates=state.updates + 1), errors.mean(axis=0), metrics
 
@@ -320,26 +400,43 @@ class Actor:
     """What acting carries from step to step. All of it is in the checkpoints."""
 
     rng: np.random.Generator
+    noise: np.ndarray  # [envs, action_size]
+    steps_left: np.ndarray  # [envs], for which the noise is held
 
 
 def init_actor(args: Args, envs: Envs) -> Actor:
-    return Actor(rng=np.random.default_rng([args.seed, 1]))
+    return Actor(
+        rng=np.random.default_rng([args.seed, 1]),
+        noise=np.zeros((envs.num_envs, envs.action_bounds.shape[1])),
+        steps_left=np.zeros(envs.num_envs, int),
+    )
+
+
+def hold_noise(args: Args, actor: Actor, fresh: np.ndarray) -> np.ndarray:
+    """Noise that changes at each step cancels itself out, and explores only what is near."""
+    is_over = actor.steps_left == 0
+    steps = actor.rng.zipf(2, len(fresh)).clip(max=args.max_hold) if args.max_hold > 1 else 1
+    actor.steps_left = np.where(is_over, steps, actor.steps_left) - 1
+    actor.noise = np.where(is_over[:, None], fresh, actor.noise)
+    return actor.noise
 
 
 def collect(args: Args, envs: Envs, model: Model, actor: Actor, step: int) -> Step:
-    shape = (envs.num_envs, envs.action_bounds.shape[1])
+    shape = actor.noise.shape
     if step < args.learning_starts and not args.init_from:
-        actions = actor.rng.uniform(-1, 1, shape)
+        actions = hold_noise(args, actor, actor.rng.uniform(-1, 1, shape))
     else:
-        noise = args.exploration_noise * actor.rng.standard_normal(shape, np.float32)
-        actions = np.asarray(sample_actions(model, envs.obs, noise))
+        noise = hold_noise(args, actor, actor.rng.standard_normal(shape, np.float32))
+        actions = np.asarray(sample_actions(model, envs.obs, args.exploration_noise * noise))
     new = envs.step(to_bounds(actions, envs.action_bounds))
     return new._replace(actions=actions)
 
 
 def make_envs(args: Args, **options: Any) -> Envs:
     """For training, evaluation and videos alike. `options` are their number, seed and so on."""
-    return frugalrl.make_envs(args.env_id, actions="continuous", **options)
+    return frugalrl.make_envs(
+        args.env_id, actions="continuous", embed_states=args.embed_states, **options
+    )
 
 
 def make_replay(args: Args, spec: Spec) -> Replay:

@@ -67,8 +67,8 @@ class Args(frugalrl.OffPolicyArgs):
     # Loss
     n_step: Annotated[int, frugalrl.Range(1, 1000, "from 1 to 1000")] = 10
     """k: steps in a sequence"""
-    entropy_lambda: Positive = 0.1
-    """lambda: the reward for a unit of entropy, which smooths the Bellman equation"""
+    entropy_lambda: Positive = 0.02
+    """lambda: the scaled reward for a unit of entropy, which smooths the Bellman equation"""
     eta: Fraction = 0.5
     """how much of the variance the dual takes out of the loss; 1 leaves no bias"""
     kl_weight: NonNegative = 0.0
@@ -84,6 +84,12 @@ class Args(frugalrl.OffPolicyArgs):
     updates_per_call: frugalrl.Size = 8
     """updates that are gathered to run in one jitted call"""
 
+    # Normalisation
+    obs_epsilon: Annotated[NonNegative, frugalrl.Formerly(1e-6)] = 0.0
+    """added to the running variance by which vectors are standardised"""
+    normalize_rewards: Annotated[bool, frugalrl.Formerly(False)] = True
+    """divide rewards by the largest root mean square that a batch of them has had"""
+
 
 PRESETS: dict[str, dict[str, Any]] = {
     "mujoco": dict(  # mostly Trust-PCL: short steps from a lagged policy, on the newest transitions
@@ -98,6 +104,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         batch_size=128,
         updates_per_step=1 / 32,
         buffer_size=8_000,
+        normalize_rewards=False,
     ),
 }
 MAX_STD = 3.0  # where actions range from -1 to 1
@@ -107,6 +114,7 @@ ILLEGAL_LOGIT = -1e9  # has probability 0, and unlike minus infinity stays finit
 def encode(inputs: Inputs) -> jax.Array:
     """Each image or grid passes through convolutions, and the vectors join them."""
     features = [inputs.vector]
+    features += [nn.Embed(count, 16)(ids) for ids, count in inputs.categories]
     for x in inputs.pictures + inputs.grids:
         x = nn.relu(frugalrl.Conv(16, (8, 8), strides=4)(x))
         x = nn.relu(frugalrl.Conv(32, (4, 4), strides=2)(x))
@@ -175,13 +183,23 @@ class RunningMeanStd(struct.PyTreeNode):
     var: jax.Array
     count: jax.Array
 
-    @jax.jit
+    @classmethod
+    def empty(cls, shape: tuple[int, ...]) -> "RunningMeanStd":
+        return cls(mean=jnp.zeros(shape), var=jnp.zeros(shape), count=jnp.zeros(()))
+
     def including(self, rows: Any) -> "RunningMeanStd":
+        offsets = rows - rows[:1]  # so that a constant has a variance of exactly 0
         count = self.count + len(rows)
-        shift = rows.mean(axis=0) - self.mean
         share = len(rows) / count
-        var = (1 - share) * self.var + share * rows.var(axis=0) + share * (1 - share) * shift**2
+        shift = rows[0] - self.mean + offsets.mean(axis=0)
+        var = (1 - share) * (self.var + share * shift**2) + share * offsets.var(axis=0)
         return RunningMeanStd(self.mean + share * shift, var, count)
+
+    def standardize(self, rows: Any, epsilon: float) -> jax.Array:
+        """What has never varied is 0. Any epsilon but 0 has a unit."""
+        scale = jnp.where(self.var > 0, jax.lax.rsqrt(self.var + epsilon), 0)
+        _, mean, scale = jnp.broadcast_arrays(rows, self.mean, scale)
+        return jnp.clip((rows - mean) * scale, -10, 10)
 
 
 class Model(struct.PyTreeNode):
@@ -190,18 +208,24 @@ class Model(struct.PyTreeNode):
     network: MLP = struct.field(pytree_node=False)
     layout: Layout = struct.field(pytree_node=False)  # of an observation
     min_std: float = struct.field(pytree_node=False)
+    obs_epsilon: float = struct.field(pytree_node=False)
     params: Any
-    obs_moments: RunningMeanStd  # the running mean and variance of its vectors
     bounds: jax.Array | None  # [2, action_size], or None for discrete actions
+    obs_moments: RunningMeanStd  # of the observations' vectors
+    reward_scale: jax.Array | None  # 0 until there is a reward
 
-    def normalized(self, obs: Any) -> Inputs:
-        inputs, stats = self.layout.inputs(obs), self.obs_moments
-        mean, var = (jnp.broadcast_to(x, inputs.vector.shape) for x in (stats.mean, stats.var))
-        vector = jnp.clip((inputs.vector - mean) / jnp.sqrt(var + 1e-6), -10, 10)
-        return inputs._replace(vector=vector)
+    def inputs(self, obs: Any) -> Inputs:
+        inputs = self.layout.inputs(obs)
+        return inputs._replace(vector=self.obs_moments.standardize(inputs.vector, self.obs_epsilon))
+
+    @property
+    def reward_unit(self) -> Any:
+        """The reward that counts as 1 in learning."""
+        scale = self.reward_scale
+        return 1.0 if scale is None else jnp.where(scale > 0, scale, 1)
 
     def distribution(self, obs: Any) -> Categorical | TruncatedGaussian:
-        outputs = jnp.asarray(self.network.apply(self.params, self.normalized(obs)))
+        outputs = jnp.asarray(self.network.apply(self.params, self.inputs(obs)))
         if self.bounds is None:
             return Categorical(jnp.where(self.layout.mask(obs), outputs, ILLEGAL_LOGIT))
         peak, raw_std = jnp.split(outputs, 2, axis=-1)
@@ -231,7 +255,7 @@ def with_actions(inputs: Inputs, actions: jax.Array) -> Inputs:
 
 
 def values(args: Args, model: Model, params: Any, obs: Any) -> jax.Array:
-    return args.value_scale * scalars(args, params, model.normalized(obs))
+    return args.value_scale * scalars(args, params, model.inputs(obs))
 
 
 def make_optimizer(args: Args, progress: Any) -> optax.GradientTransformation:
@@ -245,21 +269,40 @@ def make_optimizer(args: Args, progress: Any) -> optax.GradientTransformation:
 def init_state(args: Args, spec: Spec) -> State:
     policy_key, value_key, dual_key = jax.random.split(jax.random.key(args.seed), 3)
     inputs = spec.layout.inputs(spec.first_obs)
-    size = inputs.vector.shape[1]
     bounds = None if spec.action_bounds is None else jnp.asarray(spec.action_bounds)
     network = MLP(args.hidden_sizes, spec.num_actions if bounds is None else 2 * spec.num_actions)
     params = network.init(policy_key, inputs)
     value_params = MLP(args.hidden_sizes, 1).init(value_key, inputs)
     dual_inputs = with_actions(inputs, jnp.zeros((1, args.n_step * spec.num_actions)))
     dual_params = MLP(args.hidden_sizes, 1).init(dual_key, dual_inputs)
-    stats = RunningMeanStd(mean=jnp.zeros(size), var=jnp.ones(size), count=jnp.zeros(()))
+    model = Model(
+        network=network,
+        layout=spec.layout,
+        min_std=args.min_std,
+        obs_epsilon=args.obs_epsilon,
+        params=params,
+        bounds=bounds,
+        obs_moments=RunningMeanStd.empty(inputs.vector.shape[1:]),
+        reward_scale=jnp.zeros(()) if args.normalize_rewards else None,
+    )
     return State(
-        model=Model(network, spec.layout, args.min_std, params, stats, bounds),
+        model=model,
         value_params=value_params,
         dual_params=dual_params,
         opt_state=make_optimizer(args, 0).init((params, value_params, dual_params)),
         lagged_params=params if args.kl_weight else None,
     )
+
+
+def update_statistics(model: Model, obs: Any, rewards: Any) -> Model:
+    """The replay holds raw numbers, so old steps and new ones are scaled alike."""
+    vectors = model.layout.inputs(obs).vector
+    model = model.replace(obs_moments=model.obs_moments.including(vectors))
+    if model.reward_scale is not None:
+        # It never falls, so a rare reward is not magnified, and the values' unit settles.
+        root_mean_square = jnp.sqrt(jnp.mean(rewards**2))
+        model = model.replace(reward_scale=jnp.maximum(model.reward_scale, root_mean_square))
+    return model
 
 
 def sbeed_loss(
@@ -281,7 +324,7 @@ def sbeed_loss(
 
     # The dual learns only what rho adds to the value, so it need not chase the value's changes.
     taken = (policy.encode(batch.actions) * batch.mask[..., None]).reshape(len(deltas), -1)
-    inputs = with_actions(model.normalized(obs_at(batch, 0)), taken)
+    inputs = with_actions(model.inputs(obs_at(batch, 0)), taken)
     rho = stop_gradient(first) + scalars(args, dual_params, inputs)
     bellman_error = jnp.mean((deltas - first) ** 2)
     objective = bellman_error - args.eta * jnp.mean((deltas - stop_gradient(rho)) ** 2)
@@ -290,14 +333,18 @@ def sbeed_loss(
         "losses/objective": objective,
         "losses/bellman_error": bellman_error,
         "losses/dual_loss": dual_loss,
-        "losses/values": first.mean(),
+        "losses/values": model.reward_unit * first.mean(),
         "losses/log_prob": log_probs[:, 0].mean(),
+        "charts/reward_scale": model.reward_unit,
     }
 
 
 @frugalrl.jit_update
 def update(args: Args, state: State, batch: Sequences, progress: float) -> tuple[State, Any]:
     """`progress` goes from 0 to 1 over the run."""
+    state = state.replace(model=update_statistics(state.model, obs_at(batch, 0), batch.rewards))
+    batch = batch._replace(rewards=batch.rewards / state.model.reward_unit)
+
     params = state.model.params, state.value_params, state.dual_params
     gradient = jax.grad(sbeed_loss, has_aux=True)
     grads, metrics = gradient(params, args, state.model, batch, state.lagged_params)
@@ -358,7 +405,9 @@ def collect(args: Args, envs: Envs, model: Model, actor: Actor, step: int) -> St
 
 def make_envs(args: Args, **options: Any) -> Envs:
     """For training, evaluation and videos alike. `options` are their number, seed and so on."""
-    return frugalrl.make_envs(args.env_id, actions="either", **options)
+    return frugalrl.make_envs(
+        args.env_id, actions="either", embed_states=args.embed_states, **options
+    )
 
 
 def make_replay(args: Args, spec: Spec) -> Replay:
@@ -399,9 +448,6 @@ def train(args: Args) -> None:
             progress = run.step / args.total_timesteps
             replay.add_steps(actors.collect(state.model))
             for batch in replay.batches(updates_due(args, run.new_steps)):
-                vectors = run.spec.layout.inputs(obs_at(batch, 0)).vector
-                stats = state.model.obs_moments.including(vectors)
-                state = state.replace(model=state.model.replace(obs_moments=stats))
                 state, metrics = update(args, state, batch, progress)
                 run.log(metrics)
 

@@ -11,7 +11,7 @@ docs/environments.md, and the results in docs/results.md.
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import flax.linen as nn
 import jax
@@ -49,7 +49,7 @@ class Args(frugalrl.OffPolicyArgs):
     """target policy smoothing: standard deviation of the noise on the target's actions"""
     exploration_noise: NonNegative = 0.1
     """standard deviation of the noise on the actions, which range from -1 to 1"""
-    learning_starts: Whole = 25_000
+    learning_starts: Whole = 5_000
     """steps before the first update; their actions are random, unless --init-from is given"""
     policy_frequency: frugalrl.Size = 2
     """updates of the critics for each one of the actor"""
@@ -59,6 +59,10 @@ class Args(frugalrl.OffPolicyArgs):
     # Network
     width: frugalrl.Size = 256
     """units of each embedding and hidden layer"""
+
+    # Loss
+    loss: Annotated[Literal["mse", "huber"], frugalrl.Formerly("huber")] = "mse"
+    """the critics' loss; the paper's is huber, which undervalues a rare large reward"""
 
     # Optimisation
     updates_per_step: Annotated[float, frugalrl.Range(1e-9, 1e4, "from 1e-9 to 1e4")] = 1.0
@@ -73,8 +77,16 @@ class Args(frugalrl.OffPolicyArgs):
     """hindsight experience replay (HER): 4 samples in 5 get a goal that was reached later"""
 
     # Exploration
+    max_hold: Annotated[Count, frugalrl.Formerly(1)] = 32
+    """hold each random action or noise for k steps, with P(k) like 1/k², and k at most this"""
     exploration_spread: Positive = 1.0
     """the last Ray actor's noise, as a multiple of the first's; a geometric ladder between"""
+
+    # Normalisation
+    normalize_obs: Annotated[bool, frugalrl.Formerly(False)] = True
+    """standardise vectors by their running mean and variance"""
+    normalize_rewards: Annotated[bool, frugalrl.Formerly(False)] = True
+    """divide rewards by the largest root mean square that a batch of them has had"""
 
     # The kept policy (the paper's policy checkpoints)
     keep_policy: bool = True
@@ -85,7 +97,15 @@ class Args(frugalrl.OffPolicyArgs):
     """the most episodes of a later trial"""
 
 
-PRESETS: dict[str, dict[str, Any]] = {}
+PRESETS: dict[str, dict[str, Any]] = {
+    "paper": dict(
+        loss="huber",
+        learning_starts=25_000,
+        max_hold=1,
+        normalize_obs=False,
+        normalize_rewards=False,
+    ),
+}
 RECORD_DISCOUNT = 0.9  # as long trials start, since the worst of many episodes is lower than one
 LONGEST_EPISODE = 2_000  # that a trial waits for; twice MuJoCo's, as a resume may start one anew
 
@@ -95,6 +115,7 @@ Dense = partial(nn.Dense, kernel_init=nn.initializers.variance_scaling(1 / 3, "f
 def encode(inputs: Inputs) -> jax.Array:
     """Each image or grid passes through convolutions, and the vectors join them."""
     features = [inputs.vector]
+    features += [nn.Embed(count, 16)(ids) for ids, count in inputs.categories]
     for x in inputs.pictures + inputs.grids:
         x = nn.relu(frugalrl.Conv(16, (8, 8), strides=4)(x))
         x = nn.relu(frugalrl.Conv(32, (4, 4), strides=2)(x))
@@ -119,12 +140,11 @@ def mlp(x: jax.Array, width: int, activation: Any, outputs: int) -> jax.Array:
 
 
 class StateEncoder(nn.Module):
-    layout: Layout  # of an observation
     width: int
 
     @nn.compact
-    def __call__(self, obs: Any) -> jax.Array:
-        return normalize(mlp(encode(self.layout.inputs(obs)), self.width, nn.elu, self.width))
+    def __call__(self, inputs: Inputs) -> jax.Array:
+        return normalize(mlp(encode(inputs), self.width, nn.elu, self.width))
 
 
 class StateActionEncoder(nn.Module):
@@ -136,41 +156,81 @@ class StateActionEncoder(nn.Module):
 
 
 class ActorNetwork(nn.Module):
-    layout: Layout
     width: int
     action_size: int
 
     @nn.compact
-    def __call__(self, obs: Any, zs: jax.Array) -> jax.Array:
-        x = normalize(Dense(self.width)(encode(self.layout.inputs(obs))))
+    def __call__(self, inputs: Inputs, zs: jax.Array) -> jax.Array:
+        x = normalize(Dense(self.width)(encode(inputs)))
         return nn.tanh(mlp(join(x, zs), self.width, nn.relu, self.action_size))
 
 
 class QNetwork(nn.Module):
     """Two critics that share nothing."""
 
-    layout: Layout
     width: int
 
     @nn.compact
-    def __call__(self, obs: Any, actions: jax.Array, zs: jax.Array, zsa: jax.Array) -> jax.Array:
+    def __call__(
+        self, inputs: Inputs, actions: jax.Array, zs: jax.Array, zsa: jax.Array
+    ) -> jax.Array:
         values = []
         for _ in range(2):
-            x = normalize(Dense(self.width)(join(encode(self.layout.inputs(obs)), actions)))
+            x = normalize(Dense(self.width)(join(encode(inputs), actions)))
             values.append(mlp(join(x, zsa, zs), self.width, nn.elu, 1)[:, 0])
         return jnp.stack(values)  # [2, batch]
+
+
+class RunningMeanStd(struct.PyTreeNode):
+    """A running mean and variance."""
+
+    mean: jax.Array
+    var: jax.Array
+    count: jax.Array
+
+    @classmethod
+    def empty(cls, shape: tuple[int, ...]) -> "RunningMeanStd":
+        return cls(mean=jnp.zeros(shape), var=jnp.zeros(shape), count=jnp.zeros(()))
+
+    def including(self, rows: Any) -> "RunningMeanStd":
+        offsets = rows - rows[:1]  # so that a constant has a variance of exactly 0
+        count = self.count + len(rows)
+        share = len(rows) / count
+        shift = rows[0] - self.mean + offsets.mean(axis=0)
+        var = (1 - share) * (self.var + share * shift**2) + share * offsets.var(axis=0)
+        return RunningMeanStd(self.mean + share * shift, var, count)
+
+    def standardize(self, rows: Any) -> jax.Array:
+        """What has never varied is 0. An epsilon beside the variance would have a unit."""
+        scale = jnp.where(self.var > 0, jax.lax.rsqrt(self.var), 0)
+        return jnp.clip((rows - self.mean[None]) * scale[None], -10, 10)
 
 
 class Model(struct.PyTreeNode):
     """An actor with the encoder that it reads. This is all that acting needs."""
 
     network: ActorNetwork = struct.field(pytree_node=False)
+    layout: Layout = struct.field(pytree_node=False)  # of an observation
     params: dict[str, Any]  # "actor", and "encoder" with its "zs" and "zsa"
     bounds: jax.Array  # [2, action_size]; the networks and the replay work from -1 to 1
+    obs_moments: RunningMeanStd | None  # of the observations' vectors
+    reward_scale: jax.Array | None  # 0 until there is a reward
+
+    def inputs(self, obs: Any) -> Inputs:
+        inputs = self.layout.inputs(obs)
+        if self.obs_moments is None:
+            return inputs
+        return inputs._replace(vector=self.obs_moments.standardize(inputs.vector))
+
+    @property
+    def reward_unit(self) -> Any:
+        """The reward that counts as 1 in learning."""
+        scale = self.reward_scale
+        return 1.0 if scale is None else jnp.where(scale > 0, scale, 1)
 
     def zs(self, obs: Any) -> Any:
-        encoder = StateEncoder(self.network.layout, self.network.width)
-        return encoder.apply(self.params["encoder"]["zs"], obs)
+        encoder = StateEncoder(self.network.width)
+        return encoder.apply(self.params["encoder"]["zs"], self.inputs(obs))
 
     def zsa(self, zs: jax.Array, actions: Any) -> Any:
         encoder = StateActionEncoder(self.network.width)
@@ -178,15 +238,13 @@ class Model(struct.PyTreeNode):
 
     @jax.jit
     def actions(self, obs: Any) -> jax.Array:
-        return jnp.asarray(self.network.apply(self.params["actor"], obs, self.zs(obs)))
+        return jnp.asarray(self.network.apply(self.params["actor"], self.inputs(obs), self.zs(obs)))
 
     def q_values(self, q_params: Any, obs: Any, actions: Any) -> jax.Array:
-        critics, zs = QNetwork(self.network.layout, self.network.width), self.zs(obs)
-        return jnp.asarray(critics.apply(q_params, obs, actions, zs, self.zsa(zs, actions)))
-
-    def using(self, params: dict[str, Any], **changes: Any) -> "Model":
-        """The same networks with these parameters, of which `changes` replace some."""
-        return self.replace(params=params | changes)
+        critics, zs = QNetwork(self.network.width), self.zs(obs)
+        return jnp.asarray(
+            critics.apply(q_params, self.inputs(obs), actions, zs, self.zsa(zs, actions))
+        )
 
 
 class State(struct.PyTreeNode):
@@ -204,6 +262,14 @@ class State(struct.PyTreeNode):
     key: jax.Array
     updates: jax.Array
     actor_loss: jax.Array  # the latest, as not every update has one
+    obs_moments: RunningMeanStd | None  # this and the next move on; the kept policy's do not
+    reward_scale: jax.Array | None
+
+    def using(self, params: dict[str, Any], **changes: Any) -> Model:
+        """A model with the newest statistics and these parameters. `changes` replace some."""
+        return self.model.replace(
+            params=params | changes, obs_moments=self.obs_moments, reward_scale=self.reward_scale
+        )
 
 
 def make_optimizer(args: Args) -> optax.GradientTransformation:
@@ -212,16 +278,25 @@ def make_optimizer(args: Args) -> optax.GradientTransformation:
 
 def init_state(args: Args, spec: Spec) -> State:
     key, zs_key, zsa_key, actor_key, q_key = jax.random.split(jax.random.key(args.seed), 5)
-    obs, actions, z = spec.first_obs, spec.action.zeros(1), jnp.zeros((1, args.width))
+    inputs = spec.layout.inputs(spec.first_obs)
+    actions, z = spec.action.zeros(1), jnp.zeros((1, args.width))
     encoder_params = {
-        "zs": StateEncoder(spec.layout, args.width).init(zs_key, obs),
+        "zs": StateEncoder(args.width).init(zs_key, inputs),
         "zsa": StateActionEncoder(args.width).init(zsa_key, z, actions),
     }
-    network = ActorNetwork(spec.layout, args.width, spec.num_actions)
-    params = {"actor": network.init(actor_key, obs, z), "encoder": encoder_params}
-    q_params = QNetwork(spec.layout, args.width).init(q_key, obs, actions, z, z)
+    network = ActorNetwork(args.width, spec.num_actions)
+    params = {"actor": network.init(actor_key, inputs, z), "encoder": encoder_params}
+    q_params = QNetwork(args.width).init(q_key, inputs, actions, z, z)
+    model = Model(
+        network=network,
+        layout=spec.layout,
+        params=params,
+        bounds=jnp.asarray(spec.action_bounds),
+        obs_moments=RunningMeanStd.empty(inputs.vector.shape[1:]) if args.normalize_obs else None,
+        reward_scale=jnp.zeros(()) if args.normalize_rewards else None,
+    )
     return State(
-        model=Model(network, params, jnp.asarray(spec.action_bounds)),
+        model=model,
         params=params,
         target_params=params,
         encoder_params=encoder_params,
@@ -235,19 +310,33 @@ def init_state(args: Args, spec: Spec) -> State:
         key=key,
         updates=jnp.zeros((), int),
         actor_loss=jnp.zeros(()),
+        obs_moments=model.obs_moments,
+        reward_scale=model.reward_scale,
     )
+
+
+def update_statistics(model: Model, obs: Any, rewards: Any) -> Model:
+    """The replay holds raw numbers, so old steps and new ones are scaled alike."""
+    if model.obs_moments is not None:
+        vectors = model.layout.inputs(obs).vector
+        model = model.replace(obs_moments=model.obs_moments.including(vectors))
+    if model.reward_scale is not None:
+        # It never falls, so a rare reward is not magnified, and the values' unit settles.
+        root_mean_square = jnp.sqrt(jnp.mean(rewards**2))
+        model = model.replace(reward_scale=jnp.maximum(model.reward_scale, root_mean_square))
+    return model
 
 
 def encoder_loss(encoder_params: Any, state: State, batch: Batch) -> jax.Array:
     """zsa learns to predict the next state's zs."""
-    model = state.model.using(state.params, encoder=encoder_params)
+    model = state.using(state.params, encoder=encoder_params)
     next_zs = jax.lax.stop_gradient(model.zs(batch.next_obs))
     return jnp.mean((model.zsa(model.zs(batch.obs), batch.actions) - next_zs) ** 2)
 
 
 def td_targets(args: Args, state: State, batch: Batch, noise: jax.Array) -> jax.Array:
     """`noise` is standard normal, [batch, action_size]."""
-    target = state.model.using(state.target_params)
+    target = state.using(state.target_params)
     noise = jnp.clip(args.policy_noise * noise, -args.noise_clip, args.noise_clip)
     next_actions = jnp.clip(target.actions(batch.next_obs) + noise, -1, 1)
     next_values = target.q_values(state.target_q_params, batch.next_obs, next_actions).min(axis=0)
@@ -257,15 +346,18 @@ def td_targets(args: Args, state: State, batch: Batch, noise: jax.Array) -> jax.
 
 
 def critic_loss(
-    q_params: Any, state: State, batch: Batch, targets: jax.Array
+    q_params: Any, args: Args, state: State, batch: Batch, targets: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """With priorities of at least 1, Huber's loss needs no importance weights."""
-    q = state.model.using(state.params).q_values(q_params, batch.obs, batch.actions)
-    return optax.huber_loss(q - targets[None]).sum(axis=0).mean(), q
+    """The sum of the critics' losses, and their Q-values of the actions taken."""
+    q = state.using(state.params).q_values(q_params, batch.obs, batch.actions)
+    errors = q - targets[None]
+    if args.loss == "huber":  # as in LAP, with no importance weights
+        return optax.huber_loss(errors).sum(axis=0).mean(), q
+    return jnp.mean(batch.weights * optax.l2_loss(errors).sum(axis=0)), q
 
 
 def actor_loss(actor_params: Any, state: State, batch: Batch) -> jax.Array:
-    model = state.model.using(state.params, actor=actor_params)
+    model = state.using(state.params, actor=actor_params)
     return -model.q_values(state.q_params, batch.obs, model.actions(batch.obs)).mean()
 
 
@@ -279,6 +371,11 @@ def update_actor(args: Args, batch: Batch, state: State) -> State:
 @frugalrl.jit_update
 def update(args: Args, state: State, batch: Batch) -> tuple[State, jax.Array, dict[str, jax.Array]]:
     """Returns the new state, each priority, and metrics."""
+    model = update_statistics(state.using(state.params), batch.obs, batch.rewards)
+    state = state.replace(obs_moments=model.obs_moments, reward_scale=model.reward_scale)
+    unit = model.reward_unit
+    batch = batch._replace(rewards=batch.rewards / unit)
+
     z_loss, grads = jax.value_and_grad(encoder_loss)(state.encoder_params, state, batch)
     updates, encoder_opt_state = make_optimizer(args).update(grads, state.encoder_opt_state)
     encoder_params = optax.apply_updates(state.encoder_params, updates)
@@ -291,7 +388,7 @@ def update(args: Args, state: State, batch: Batch) -> tuple[State, jax.Array, di
     state = state.replace(seen_range=jnp.array([lowest, highest]))
 
     loss_and_grads = jax.value_and_grad(critic_loss, has_aux=True)
-    (loss, q), grads = loss_and_grads(state.q_params, state, batch, targets)
+    (loss, q), grads = loss_and_grads(state.q_params, args, state, batch, targets)
     updates, q_opt_state = make_optimizer(args).update(grads, state.q_opt_state)
     q_params = optax.apply_updates(state.q_params, updates)
     state = state.replace(q_params=q_params, q_opt_state=q_opt_state)
@@ -302,9 +399,11 @@ def update(args: Args, state: State, batch: Batch) -> tuple[State, jax.Array, di
     metrics = {
         "losses/encoder_loss": z_loss,
         "losses/qf_loss": loss / 2,
-        "losses/qf1_values": q[0].mean(),
-        "losses/qf2_values": q[1].mean(),
+        "losses/qf1_values": unit * q[0].mean(),
+        "losses/qf2_values": unit * q[1].mean(),
         "losses/actor_loss": state.actor_loss,
+        "charts/reward_scale": unit,
+        "charts/actions_at_bounds": (jnp.abs(batch.actions) > 0.9).mean(axis=0).max(),
     }
     return state.replace(updates=state.updates + 1), priorities, metrics
 
@@ -338,18 +437,33 @@ class Actor:
     """What acting carries from step to step. All of it is in the checkpoints."""
 
     rng: np.random.Generator
+    noise: np.ndarray  # [envs, action_size]
+    steps_left: np.ndarray  # [envs], for which the noise is held
 
 
 def init_actor(args: Args, envs: Envs) -> Actor:
-    return Actor(rng=np.random.default_rng([args.seed, 1]))
+    return Actor(
+        rng=np.random.default_rng([args.seed, 1]),
+        noise=np.zeros((envs.num_envs, envs.action_bounds.shape[1])),
+        steps_left=np.zeros(envs.num_envs, int),
+    )
+
+
+def hold_noise(args: Args, actor: Actor, fresh: np.ndarray) -> np.ndarray:
+    """Noise that changes at each step cancels itself out, and explores only what is near."""
+    is_over = actor.steps_left == 0
+    steps = actor.rng.zipf(2, len(fresh)).clip(max=args.max_hold) if args.max_hold > 1 else 1
+    actor.steps_left = np.where(is_over, steps, actor.steps_left) - 1
+    actor.noise = np.where(is_over[:, None], fresh, actor.noise)
+    return actor.noise
 
 
 def collect(args: Args, envs: Envs, model: Model, actor: Actor, step: int) -> Step:
-    shape = (envs.num_envs, envs.action_bounds.shape[1])
+    shape = actor.noise.shape
     if step < args.learning_starts and not args.init_from:
-        actions = actor.rng.uniform(-1, 1, shape)
+        actions = hold_noise(args, actor, actor.rng.uniform(-1, 1, shape))
     else:
-        noise = actor.rng.normal(0, args.exploration_noise, shape)
+        noise = hold_noise(args, actor, actor.rng.normal(0, args.exploration_noise, shape))
         actions = np.clip(np.asarray(model.actions(envs.obs)) + noise, -1, 1)
     new = envs.step(to_bounds(actions, envs.action_bounds))
     return new._replace(actions=actions)
@@ -413,7 +527,9 @@ def should_keep(args: Args, trials: Trials, run: frugalrl.TrainingRun) -> bool:
 
 def make_envs(args: Args, **options: Any) -> Envs:
     """For training, evaluation and videos alike. `options` are their number, seed and so on."""
-    return frugalrl.make_envs(args.env_id, actions="continuous", **options)
+    return frugalrl.make_envs(
+        args.env_id, actions="continuous", embed_states=args.embed_states, **options
+    )
 
 
 def make_replay(args: Args, spec: Spec) -> Replay:
@@ -451,14 +567,14 @@ def train(args: Args) -> None:
         # An iteration collects or learns, so that no signal waits for a whole trial's updates.
         while run.keep_going(state):  # logs, evaluates and saves when it is time to
             if trials.updates_due < args.updates_per_call:
-                acting = state.model.using(state.params)
+                acting = state.using(state.params)
                 replay.add_steps(actors.collect(acting))
                 if should_keep(args, trials, run):
                     state = state.replace(model=acting)
                 continue
 
             trials.updates_due -= args.updates_per_call
-            for batch in replay.batches(args.updates_per_call):
+            for batch in replay.batches(args.updates_per_call, beta=1.0):
                 state, priorities, metrics = update(args, state, batch)
                 if args.priority_alpha:
                     replay.update_priorities(batch.indices, priorities)

@@ -46,6 +46,8 @@ class Progress:
     unpaid_steps: int = 0  # by which free actors ran ahead; no updates are made for them
     ended_early_of: int | None = None  # the --total-timesteps under which the script left its loop
     recent_returns: list[float] = field(default_factory=list)
+    first_returns: list[float] = field(default_factory=list)  # this and the next, for diagnosis.py
+    settled_causes: list[str] = field(default_factory=list)  # said, or ruled out
     loss_sums: dict[str, list[float]] = field(default_factory=dict)  # and counts, for the next row
     gauges: dict[str, Any] = field(default_factory=dict)  # latest values, for the next row
     longest_episode: int = 0

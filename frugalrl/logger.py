@@ -20,6 +20,7 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from frugalrl import config, credentials, errors, files, model_file, timing, user_code
 from frugalrl.args import RunArgs, stored_settings
 from frugalrl.checkpoint import Progress
+from frugalrl.diagnosis import Diagnosis
 from frugalrl.errors import UsageError, warn
 from frugalrl.terminal import Display, say
 
@@ -38,9 +39,10 @@ class Logger:
         clock: timing.Clock,
         tracker: Tracker,
         sources: Sequence[Callable[[], Mapping[str, float]]],
+        diagnosis: Diagnosis,
     ) -> None:
         """The `sources` are asked for more numbers for each interval's row."""
-        self._sources = sources
+        self._sources, self._diagnosis = sources, diagnosis
         profile = tracker.run_dir / "profile" if args.profile else None
         self.speed = Speedometer(progress, clock, profile)
         self._args, self._progress, self._clock, self.tracker = args, progress, clock, tracker
@@ -64,6 +66,7 @@ class Logger:
                 row["charts/success" if key == "success" else f"info/{key}"] = number
             self.write(row)
             self._scores.append(score)
+            self._diagnosis.add_score(score)
             self._progress.longest_episode = max(self._progress.longest_episode, int(length))
             self._progress.recent_returns.append(score)
             del self._progress.recent_returns[:-RECENT_RETURNS]
@@ -149,6 +152,7 @@ class Logger:
         progress.loss_sums.clear()
         progress.gauges.clear()
         self.write(row)
+        self._diagnosis.check(row)
 
 
 def replay_metrics(name: str, replay: Any) -> dict[str, float]:

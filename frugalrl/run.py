@@ -32,6 +32,7 @@ from frugalrl import (
 from frugalrl.algorithm import Algorithm, jitted_init, training_envs
 from frugalrl.args import ActorArgs, AlgorithmArgs, flag, spelled, stored_settings
 from frugalrl.checkpoint import Checkpoints, Progress, Saver
+from frugalrl.diagnosis import Diagnosis
 from frugalrl.envs.base import Envs
 from frugalrl.envs.restore import SavedEnvs
 from frugalrl.envs.spec import Episode, Spec
@@ -441,7 +442,8 @@ class TrainingRun:
             folder.undo_create()
             raise
         self._greet()
-        self._logger = Logger(args, progress, self._clock, tracker, self._metric_sources)
+        diagnosis = Diagnosis(args, progress, self._envs)
+        self._logger = Logger(args, progress, self._clock, tracker, self._metric_sources, diagnosis)
         self._evaluator = Evaluator(
             self._algorithm,
             args,
