@@ -106,9 +106,10 @@ class Agent:
         stacks_frames = self._translator is not None and self._translator.stacks_frames
         self._remembers = stacks_frames or self._policy.is_recurrent()
 
-    def act(self, obs: Any, masks: Any = None, *, sample: bool | None = None) -> np.ndarray:
+    def act(self, obs: Any, masks: Any = None, *, sample: bool | None = None) -> Any:
         """The environment's actions, for a vector environment's batch or a list of observations.
 
+        Those of a Dict or Tuple space are a dict or tuple of batches.
         With `sample` False they are greedy, with True drawn, and by default as in an evaluation.
         """
         if sample is not None and not self._policy.takes_sample:

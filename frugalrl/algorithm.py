@@ -120,6 +120,7 @@ def build_envs(
         "structured": args.structured_obs,
         "channels": args.channels,
         "grids": args.grids,
+        "action_limit": args.action_limit,
     }
     envs = make_envs(args, num_envs=num_envs, seed=seed, **from_flags | options)
     # A guess from other first observations might differ.

@@ -188,6 +188,10 @@ class AlgorithmArgs(RunArgs):
     """where the environment's images and grids have their channels"""
     grids: tuple[str, ...] | None = None
     """the arrays of the observation whose whole numbers name things; by default a guess"""
+    embed_states: Annotated[bool, Formerly(False)] = True
+    """a Discrete observation of over 256 values is stored as one integer and embedded"""
+    action_limit: Annotated[Positive | None, Formerly(None)] = 10.0
+    """a continuous action with no bounds goes from minus this to plus this"""
 
     # Stopping and resuming
     rebuild_envs: bool = False

@@ -77,9 +77,12 @@ class Greedy:
         }
         self.memory = carries | ({STARTS: ArraySpec((), bool)} if carries else {})
         self.inputs = self.translator.prepared | self._before_normalizer() | self.memory
-        self.outputs = {ACTION: self.translator.action}
+        self.outputs = {
+            ".".join([ACTION, *map(str, keys)]): spec
+            for keys, spec in self.translator.action_parts.items()
+        }
         self.outputs |= {f"next_{name}": spec for name, spec in carries.items()}
-        if ACTION in self.inputs:  # ONNX allows each name once
+        if self.outputs.keys() & self.inputs.keys():  # ONNX allows each name once
             self.outputs = {f"output.{name}": spec for name, spec in self.outputs.items()}
 
     def __call__(self, named: Named, key: Any) -> list[Any]:
@@ -91,7 +94,7 @@ class Greedy:
         tree = jax.tree.unflatten(self._structure, carry)
         actions, carry = self.act(self.model, obs, key, tree)
         leaves = jax.tree.leaves(carry)
-        return [self.translator.decode(actions), *(leaves[i] for i in self._carries.values())]
+        return self.translator.decode_parts(actions) + [leaves[i] for i in self._carries.values()]
 
     def observed(self, named: Named) -> Any:
         if self._normalizer:
@@ -117,7 +120,7 @@ def _is_an_export(path: Path) -> bool:
 
     with suppress(DecodeError):
         graph = onnx.load(path, load_external_data=False).graph
-        return graph.name == "policy" and graph.output[0].name.endswith(ACTION)
+        return graph.name == "policy" and ACTION in graph.output[0].name.split(".")
     return False
 
 
@@ -252,20 +255,21 @@ def _check(exported: bytes, greedy: Greedy) -> float:
     except Exception as error:  # its errors have no common base
         raise UsageError(f"--export: ONNX Runtime cannot run this policy: {error}") from error
     rows, wanted, found = [], [], []
+    num_parts = len(greedy.translator.action_parts)
     memory = {name: spec.zeros(1) for name, spec in greedy.memory.items()}
     carry = first = greedy.init_carry(1)
     for step, named in enumerate(_made_up_observations(greedy)):
         starts = np.array([step % 25 == 0])
         named |= memory | ({STARTS: starts} if memory else {})
         rows.append(named)
-        action, *carries = session.run(None, named)
-        memory = dict(zip(memory, carries, strict=False))
-        found.append(action)
+        outputs = session.run(None, named)
+        memory = dict(zip(memory, outputs[num_parts:], strict=False))
+        found.append(_side_by_side(outputs[:num_parts]))
         carry = reset_carry(first, carry, starts)
         own, carry = greedy.act(greedy.model, greedy.observed(named), jax.random.key(0), carry)
-        wanted.append(greedy.translator.decode(np.array(own)))
+        wanted.append(_side_by_side(greedy.translator.decode_parts(np.array(own))))
     batch = {name: np.concatenate([row[name] for row in rows]) for name in greedy.inputs}
-    both = np.array([np.concatenate(found), session.run(None, batch)[0]], float)
+    both = np.array([np.concatenate(found), _side_by_side(session.run(None, batch)[:num_parts])])
     gaps = np.abs(both - np.concatenate(wanted))
     if not (gaps <= TOLERANCE * np.maximum(1, np.abs(both))).all():
         raise UsageError(
@@ -273,6 +277,10 @@ def _check(exported: bytes, greedy: Greedy) -> float:
             f"{gaps.max():.2g}, so no file was written"
         )
     return float(gaps.max())
+
+
+def _side_by_side(batches: list[Any]) -> np.ndarray:
+    return np.hstack([batch.reshape(len(batch), -1) for batch in batches], dtype=float)
 
 
 def _made_up_observations(greedy: Greedy) -> Iterator[Named]:

@@ -4,27 +4,37 @@ import copy
 import functools
 import itertools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from frugalrl import errors
+from frugalrl.envs.observations import leaves_of_space
 from frugalrl.envs.spec import Request
 from frugalrl.errors import explain
 
 MAX_ACTIONS = 65_536  # of combinations, or of the options of all choices together
 _CHOICES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_INFINITE = 1e30  # some write the largest float
+_PLACEHOLDER = 1e5  # as far as this in both directions stands for no bounds
 
 
 class Actions:
     """The environment's own actions, as they are."""
 
     choices: tuple[int, ...] = ()
+    is_limited = False  # whether --action-limit narrows any of them
 
     def __init__(self, space: Any, own: Any) -> None:
         self.space = space  # as the script sees it
         self.own = own
+        self._parts = _parts_of(own)
+
+    def describe(self) -> str:
+        """For the end of a protocol."""
+        return ""
 
     def check(self, actions: np.ndarray, num_envs: int) -> None:
         """envpool checks nothing: a bad action there ends the process."""
@@ -35,8 +45,8 @@ class Actions:
             message = f"the actions {actions} are not valid for {self.space}"
             raise explain(ValueError(message), message)
 
-    def decode(self, actions: np.ndarray) -> np.ndarray:
-        """It takes JAX's arrays too."""
+    def decode(self, actions: np.ndarray) -> Any:
+        """In the form that a vector environment takes. It takes JAX's arrays too."""
         return actions
 
     def sample(self, rng: np.random.Generator, count: int, mask: np.ndarray | None) -> np.ndarray:
@@ -49,15 +59,33 @@ class Actions:
 
 
 class Continuous(Actions):
-    """Flat, and clipped to the bounds."""
+    """One flat Box, clipped to its bounds. A discrete part has a column for each option."""
 
-    def __init__(self, own: spaces.Box) -> None:
-        super().__init__(spaces.flatten_space(own), own)
+    def __init__(self, own: Any, request: Request) -> None:
+        parts = _parts_of(own)
+        options = sum(sum(_options(part)[1].tolist()) for part in parts if _is_discrete(part))
+        if options > MAX_ACTIONS:
+            raise request.misfit(f"at most {MAX_ACTIONS:,} actions, but {own} has more options")
+        self._limit = request.action_limit
+        self._boxes = [_offered_box(part, request) for part in parts]
+        self._widths = [box.low.size for box in self._boxes]
+        self.is_limited = any(
+            _is_continuous(part) and ((box.low > part.low) | (box.high < part.high)).any()
+            for part, box in zip(parts, self._boxes, strict=True)
+        )
+        super().__init__(spaces.flatten_space(spaces.Tuple(self._boxes)), own)
 
-    def decode(self, actions: np.ndarray) -> np.ndarray:
-        own, library = self.own, actions.__array_namespace__()
-        actions = actions.astype(own.dtype).reshape(len(actions), *own.shape)
-        return library.minimum(library.maximum(actions, own.low), own.high)  # rounding may overstep
+    def describe(self) -> str:
+        words = ""
+        if not isinstance(self.own, spaces.Box):
+            words += f"; the actions {self.own} as a vector of {sum(self._widths)}"
+        if self.is_limited:
+            words += f"; actions with no bounds are held to --action-limit {self._limit:g}"
+        return words
+
+    def decode(self, actions: np.ndarray) -> Any:
+        shares = _by_choice(actions, self._widths)
+        return nested(self.own, map(_decoded, self._parts, self._boxes, shares))
 
     def sample(self, rng: np.random.Generator, count: int, mask: np.ndarray | None) -> np.ndarray:
         shape = (count, *self.space.shape)
@@ -69,7 +97,9 @@ class Discrete(Actions):
 
     def __init__(self, own: Any, request: Request, mask_size: int | None) -> None:
         self._env_id = request.env_id
-        self._starts, self._sizes = _options(own)
+        starts, sizes = zip(*map(_options, _parts_of(own)), strict=True)
+        self._starts, self._sizes = np.concatenate(starts), np.concatenate(sizes)
+        self._widths = [len(each) for each in sizes]  # how many choices each part has
         is_single = isinstance(own, spaces.Discrete)
         options = sum(self._sizes.tolist())
         is_countable = is_single or np.log2(self._sizes).sum() < 62
@@ -96,13 +126,20 @@ class Discrete(Actions):
             super().__init__(own if is_single else spaces.Discrete(count), own)
         self._is_as_given = self.space is own and own.start == 0
 
-    def decode(self, actions: np.ndarray) -> np.ndarray:
+    def describe(self) -> str:
+        if isinstance(self.own, spaces.Discrete):
+            return ""
+        form = "choices" if self.choices[1:] else f"{self.choices[0]:,} combinations"
+        return f"; the actions {self.own} as {form}"
+
+    def decode(self, actions: np.ndarray) -> Any:
         if self._is_as_given:
             return actions
         picks = actions.astype(np.int64).reshape(len(actions), -1)
         if self._combines and len(self._sizes) > 1:
             picks = actions.__array_namespace__().asarray(self._combinations)[picks[:, 0]]
-        return (picks + self._starts).astype(self.own.dtype).reshape(-1, *self.own.shape)
+        shares = _by_choice(picks + self._starts, self._widths)
+        return nested(self.own, map(_as_batch_of, self._parts, shares))
 
     def sample(self, rng: np.random.Generator, count: int, mask: np.ndarray | None) -> np.ndarray:
         if mask is None:
@@ -166,24 +203,88 @@ def offer(space: Any, request: Request, mask_size: int | None) -> Actions:
         return Discrete(space, request, mask_size)
     if request.actions is None:
         return Actions(space, space)
-    if request.actions in ("discrete", "choices"):
-        other = ". ppo_continuous.py takes these" if isinstance(space, spaces.Box) else ""
-        raise request.misfit(f"discrete actions, not {space}{other}")
-    if not (isinstance(space, spaces.Box) and space.low.dtype.kind == "f"):
-        either = "discrete or " if request.actions == "either" else ""
-        other = ". ppo.py takes these" if isinstance(space, _CHOICES) else ""
-        raise request.misfit(f"{either}continuous actions, not {space}{other}")
-    if not (np.abs([space.low, space.high]) < 1e30).all():  # some write the largest float
-        raise request.misfit(f"finite bounds on the actions, not {space}")
-    return Continuous(space)
+    parts = _parts_of(space)
+    is_known = all(_is_continuous(part) or _is_discrete(part) for part in parts)
+    has_floats, has_choices = any(map(_is_continuous, parts)), any(map(_is_discrete, parts))
+    takes_floats = request.actions not in ("discrete", "choices")
+    if is_known and has_floats and takes_floats and (request.actions == "mixed" or not has_choices):
+        return Continuous(space, request)
+
+    need = "continuous" if takes_floats else "discrete"
+    if request.actions == "either":
+        need = "only discrete or only continuous"
+    script = "ppo_continuous.py" if has_floats else "ppo.py"
+    advice = f". {script} takes these" if parts and is_known else ""
+    raise request.misfit(f"{need} actions, not {space}{advice}")
+
+
+def nested(space: spaces.Space, batches: Iterator[Any]) -> Any:
+    """A batch for each part of the space, in its dicts and tuples."""
+    if isinstance(space, spaces.Dict):
+        return {key: nested(branch, batches) for key, branch in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(nested(branch, batches) for branch in space)
+    return next(batches)
+
+
+def _parts_of(space: spaces.Space) -> list[Any]:
+    return [part for _, part in leaves_of_space(space)]
 
 
 def _is_offered_as_discrete(space: spaces.Space, request: Request) -> bool:
     if request.actions is None:
         return isinstance(space, spaces.Discrete)
-    is_whole = isinstance(space, spaces.Box) and space.low.dtype.kind in "iub"  # as in Jumanji
-    has_choices = isinstance(space, _CHOICES)
-    return request.actions != "continuous" and (has_choices or is_whole)
+    parts = _parts_of(space)
+    takes_choices = request.actions not in ("continuous", "mixed")
+    return takes_choices and bool(parts) and all(map(_is_discrete, parts))
+
+
+def _is_discrete(part: spaces.Space) -> bool:
+    is_whole = isinstance(part, spaces.Box) and part.low.dtype.kind in "iub"  # as in Jumanji
+    return is_whole or isinstance(part, _CHOICES)
+
+
+def _is_continuous(part: spaces.Space) -> bool:
+    return isinstance(part, spaces.Box) and part.low.dtype.kind == "f"
+
+
+def _offered_box(part: Any, request: Request) -> spaces.Box:
+    if _is_discrete(part):
+        return spaces.Box(-1, 1, (int(_options(part)[1].sum()),), np.float32)
+    bounds = np.array([part.low, part.high], np.float64)
+    if request.action_limit is not None:
+        bounds = _limited(bounds, request.action_limit)
+    if not (np.abs(bounds) < _INFINITE).all():
+        raise request.misfit(
+            f"finite bounds on the actions, not {part}. Set them with --action-limit, below 1e30"
+        )
+    largest = np.finfo(part.dtype).max  # a limit may not fit in 16 bits
+    bounds = bounds.clip(-largest, largest).astype(part.dtype)
+    return spaces.Box(bounds[0, ...], bounds[1, ...], dtype=part.dtype)
+
+
+def _limited(bounds: np.ndarray, limit: float) -> np.ndarray:
+    """An open side ends `limit` beyond 0, or beyond the other bound if that is on its side of 0."""
+    low, high = bounds
+    is_open = (low <= -_PLACEHOLDER) & (high >= _PLACEHOLDER)
+    lowest = np.where(is_open | (low <= -_INFINITE), np.minimum(high, 0) - limit, low)
+    highest = np.where(is_open | (high >= _INFINITE), np.maximum(low, 0) + limit, high)
+    return np.clip([lowest, highest], low, high)
+
+
+def _decoded(part: Any, box: spaces.Box, columns: np.ndarray) -> np.ndarray:
+    """One part's own actions, from the columns that `box` offered for it."""
+    library = columns.__array_namespace__()
+    if _is_discrete(part):
+        starts, sizes = _options(part)
+        picks = [options.argmax(axis=1) for options in _by_choice(columns, sizes)]
+        return _as_batch_of(part, library.stack(picks, axis=1) + starts[None])
+    batch = _as_batch_of(part, columns)
+    return library.minimum(library.maximum(batch, box.low), box.high)  # rounding may overstep
+
+
+def _as_batch_of(part: Any, columns: np.ndarray) -> np.ndarray:
+    return columns.astype(part.dtype).reshape(len(columns), *part.shape)
 
 
 def _options(space: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -200,5 +301,5 @@ def _options(space: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _by_choice(columns: np.ndarray, sizes: Any) -> list[np.ndarray]:
-    ends = np.cumsum(sizes).tolist()
+    ends = itertools.accumulate(map(int, sizes))
     return [columns[:, start:end] for start, end in itertools.pairwise([0, *ends])]

@@ -83,15 +83,14 @@ class Envs(ABC):
         mask_size = None if first.masks is None else first.masks[0].size
         self._actions = offer(action_space, request, mask_size)
         self.action_space: gym.Space = self._actions.space
+        self.has_limited_actions = self._actions.is_limited  # by --action-limit, in any dimension
         self._observer = Observer(parts, first.arrays, request, comes_stacked)
         self.grids = self._observer.grids  # the names of the leaves that were taken for grids
         self._begin(first)
         self._leaves = dict(leaves_of(self._observer.specs(self._mask)))
 
         self.protocol = protocol + request.describe_changes() + self._observer.describe()
-        if self.choices and not isinstance(action_space, gym.spaces.Discrete):
-            form = "choices" if self.choices[1:] else f"{self.num_actions:,} combinations"
-            self.protocol += f"; the actions {action_space} as {form}"
+        self.protocol += self._actions.describe()
         if self._mask is not None:
             self.protocol += "; a mask of legal actions"
 
@@ -247,7 +246,8 @@ class Envs(ABC):
     def close(self) -> None: ...
 
     @abstractmethod
-    def _step(self, actions: np.ndarray) -> Outcome: ...
+    def _step(self, actions: Any) -> Outcome:
+        """The actions are the environments' own: a batch, or dicts and tuples of batches."""
 
     @abstractmethod
     def _restart(self, snapshot: Any, step: int) -> RawObs: ...
@@ -341,6 +341,8 @@ class Envs(ABC):
                 continue
             if leaf.kind == "grid" and batch.dtype.kind == "f":
                 return image_spec(batch, leaf.channel_axes, leaf.stacked)
+            if leaf.kind == "category" and batch.dtype.kind == "f":
+                return ArraySpec(leaf.shape, batch.dtype)
             return dataclasses.replace(leaf, dtype=batch.dtype)
         # The replay stores a sliding stack's frames once, which needs the stack's axis as it was.
         stacks = [leaf.shape[:1] for leaf in self._leaves.values() if leaf.stacked]

@@ -149,7 +149,7 @@ class GymnasiumEnvs(Envs):
             self._lives = _lives(first)
         return self._raw(first)
 
-    def _step(self, actions: np.ndarray) -> Outcome:
+    def _step(self, actions: Any) -> Outcome:
         if self._action_dtype is not None:
             actions = actions.astype(self._action_dtype)
         seen, rewards, terminated, truncated, seen_after_resets = self._group.step(actions)
@@ -255,7 +255,7 @@ class Group:
         """Of them all."""
         return self.bytes_each * len(self.envs)
 
-    def step(self, actions: np.ndarray) -> Stepped:
+    def step(self, actions: Any) -> Stepped:
         with self.envs[0].callers_random, self._may_hang:
             result: tuple[Any, ...] = self._vector.step(actions)
         arrays, rewards, terminated, truncated, _ = result

@@ -46,6 +46,7 @@ def make_envs(
     seed: int | tuple[int, ...],
     *,
     actions: ActionKind | None = None,
+    action_limit: float | None = None,
     max_episode_steps: int | None = None,
     episodic_life: bool = False,
     render: bool = False,
@@ -60,6 +61,7 @@ def make_envs(
     structured: bool = False,
     channels: Channels = "auto",
     grids: Sequence[str] | None = None,
+    embed_states: bool = False,
     playing: Playing | None = None,
 ) -> Envs:
     """`env_id` is an id, `module:id`, `module:Class` or `module:function`.
@@ -69,6 +71,9 @@ def make_envs(
     actions: the kind that the caller needs. "discrete" is one integer, for a combination if there
         are several choices, and "choices" is an integer for each. With "continuous" or "either",
         continuous actions are flat vectors, and so are observations unless `structured` is set.
+        "mixed" is "continuous", but also takes a dict or tuple with discrete parts among the
+        continuous ones. Each of their options is a number from -1 to 1, and the largest wins.
+    action_limit: how far a continuous action with no bounds may go. Without it they are refused.
     episodic_life, sticky_actions: for Atari only. The second replaces the id's own chance.
     frame_size, frame_stack: for each image. The size is a height and a width, or one number for
         both. Without them Atari has four 84x84 frames, and others have their own observations.
@@ -81,6 +86,8 @@ def make_envs(
         environment has one. Otherwise all but a lone Box is joined into one vector.
     channels: where the environment's images have theirs.
     grids: the names of the leaves whose whole numbers name things. By default this is guessed.
+    embed_states: with `structured`, a Discrete of 257 to 1,000,000 values stays one integer, for
+        `Inputs.categories`. Otherwise it is one-hot, or above 10,000 values a count.
     playing: what an evaluation adds, such as the frozen statistics of the model's wrappers.
     """
     _check_choice("actions", actions, (*get_args(ActionKind), None))
@@ -98,6 +105,7 @@ def make_envs(
     request = Request(
         env_id=env_id.strip(),
         actions=actions,
+        action_limit=action_limit,
         time_limit=max_episode_steps,
         episodic_life=episodic_life,
         render=render,
@@ -110,6 +118,7 @@ def make_envs(
         structured=structured,
         channels=channels,
         grids=None if grids is None else tuple(grids),
+        embed_states=embed_states,
         playing=playing,
     )
     try:
@@ -131,6 +140,7 @@ def make_envs(
         make_envs,
         env_id,
         actions=actions,
+        action_limit=action_limit,
         max_episode_steps=max_episode_steps,
         episodic_life=episodic_life,
         frame_size=frame_size,
@@ -144,6 +154,7 @@ def make_envs(
         structured=structured,
         channels=channels,
         grids=envs.grids,  # a guess from other first observations might differ
+        embed_states=embed_states,
     )
     return envs
 

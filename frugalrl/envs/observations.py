@@ -15,6 +15,7 @@ from frugalrl.envs.spec import MASK_KEY, ArraySpec, Channels, Path, Request, lea
 from frugalrl.errors import UsageError
 
 MAX_ONE_HOT = 10_000  # a Discrete with more values is taken for a count
+EMBEDDED_COUNTS = range(257, 1_000_001)  # of the values of a Discrete, with `embed_states`
 _LARGEST_FLOAT = np.finfo(np.float32).max
 _FEW = 4096  # with more numbers BLAS may wake its threads
 
@@ -33,6 +34,11 @@ class Leaf:
         self.conversion = lambda x: conversion(x).astype(np.float32).reshape(len(x), -1)
         self.example = self.conversion(self.example)
         self.spec = ArraySpec(self.example.shape[1:], self.example.dtype)
+
+    def make_category(self, to_ids: Callable[[np.ndarray], np.ndarray], count: int) -> None:
+        self.conversion = lambda x: to_ids(x).astype(np.int32).reshape(len(x))
+        self.example = self.conversion(self.example)
+        self.spec = ArraySpec((), self.example.dtype, kind="category", count=count)
 
 
 class Observer:
@@ -64,7 +70,7 @@ class Observer:
             raise UsageError(f"{request.env_id} has no grid of whole numbers named {min(unknown)}")
         if request.frame_size or request.frame_stack:
             self._add_frames()
-        if request.actions in ("continuous", "either"):
+        if request.actions in ("continuous", "mixed", "either"):
             self._flatten()
 
         # Floats hold large whole numbers. Those that stay integers are stored in 32 bits.
@@ -121,7 +127,10 @@ class Observer:
 
     def _leaf(self, part: Part, first: np.ndarray, comes_stacked: bool) -> Leaf:
         request, space, leaf = self._request, part.space, Leaf(part.path, first)
-        if isinstance(space, spaces.Discrete) and space.n > MAX_ONE_HOT:
+        count = int(space.n) if isinstance(space, spaces.Discrete) else 0
+        if request.embed_states and count in EMBEDDED_COUNTS:
+            leaf.make_category(lambda x: self._indices(part, x), count)
+        elif count > MAX_ONE_HOT:
             leaf.make_vector(lambda x: (x - space.start) / space.n)
         elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
             leaf.make_vector(lambda x: self._one_hot(part, x))
@@ -197,19 +206,26 @@ class Observer:
             )
         return rows[0].__array_namespace__().concatenate(rows, axis=1)
 
-    def _one_hot(self, part: Part, batch: np.ndarray) -> np.ndarray:
+    def _indices(self, part: Part, batch: np.ndarray) -> np.ndarray:
+        """The values of a Discrete or MultiDiscrete counted from 0, as [batch, size]."""
         space = part.space
-        sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
         indices = (batch.astype(np.int64) - space.start).reshape(len(batch), -1)
-        is_outside = ((indices < 0) | (indices >= sizes)).any(axis=1)
+        is_outside = ((indices < 0) | (indices >= _value_counts(space))).any(axis=1)
         if isinstance(batch, np.ndarray) and is_outside.any():
             deed = f"returned {part.title} of {batch[is_outside][0]}, which is not in {space}"
             raise errors.environment_fault(self._request.env_id, deed)
-        sizes = sizes.astype(np.int64)
+        return indices
+
+    def _one_hot(self, part: Part, batch: np.ndarray) -> np.ndarray:
+        indices, sizes = self._indices(part, batch), _value_counts(part.space)
         owners = np.repeat(np.arange(len(sizes)), sizes)  # of each column
         levels = np.arange(len(owners)) - (sizes.cumsum() - sizes)[owners]
         spread = indices if len(sizes) == 1 else indices[:, owners]
-        return (spread == levels).astype(space.dtype)
+        return (spread == levels).astype(part.space.dtype)
+
+
+def _value_counts(space: Any) -> np.ndarray:
+    return np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).astype(np.int64)
 
 
 def check_floats(env_id: str, what: str, batch: np.ndarray) -> None:
@@ -263,7 +279,7 @@ class Parts(NamedTuple):
 def split_space(space: spaces.Space, request: Request, wants_mask: bool) -> Parts:
     """In the order in which Gymnasium flattens them."""
     arrays, texts, has_mask = [], [], False
-    for keys, leaf in _leaves(space, ()):
+    for keys, leaf in leaves_of_space(space):
         part = Part(keys, leaf)
         if wants_mask and keys[:1] == (MASK_KEY,):
             has_mask = True
@@ -283,11 +299,14 @@ def split_space(space: spaces.Space, request: Request, wants_mask: bool) -> Part
     return Parts(arrays, texts, has_mask)
 
 
-def _leaves(space: spaces.Space, keys: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+def leaves_of_space(
+    space: spaces.Space, keys: tuple[Any, ...] = ()
+) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Each space in nested dicts and tuples, after the keys and indices that lead to it."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         branches = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
         for key, branch in branches:
-            yield from _leaves(branch, (*keys, key))
+            yield from leaves_of_space(branch, (*keys, key))
     else:
         yield keys, space
 
@@ -367,6 +386,8 @@ def grid_spec(
 
 
 def describe_array(leaf: ArraySpec) -> str:
+    if leaf.kind == "category":
+        return f"one of {leaf.count:,} states, embedded"
     size = "x".join(map(str, leaf.shape))
     if leaf.kind in ("vector", "mask"):
         return f"a {leaf.kind} of {size}"

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import namedtuple
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, NoReturn, Self
 
@@ -25,9 +25,10 @@ class ArraySpec:
     shape: tuple[int, ...] = ()
     dtype: DTypeLike = np.float32
     stacked: bool = False  # whether the first axis is a sliding stack of frames, oldest first
-    kind: Literal["vector", "picture", "grid", "mask"] = "vector"
+    kind: Literal["vector", "picture", "grid", "category", "mask"] = "vector"
     channel_axes: tuple[int, ...] = ()  # of an image or a grid: all but its height and width
     levels: tuple[int, int] = (0, 0)  # of a grid: the lowest number in a cell, and the highest
+    count: int = 0  # of a category: how many values it has, which count from 0
 
     def zeros(self, *leading: int) -> np.ndarray:
         return np.zeros((*leading, *self.shape), self.dtype)
@@ -67,6 +68,8 @@ class Inputs(NamedTuple):
     pictures: list[Any]  # each [batch, height, width, channels]
     grids: list[Any]  # likewise, with a channel for each whole number that a cell may hold
     vector: Any  # all the others joined, [batch, size]; the size may be 0
+    # For each large Discrete, its int32 ids [batch] and how many values it has, for an embedding.
+    categories: Sequence[tuple[Any, int]] = ()
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,7 @@ class Layout:
 
     def inputs(self, obs: Any) -> Inputs:
         """For NumPy and JAX arrays, under `jit` too. The batch may have several axes."""
-        images, grids, vectors = [], [], []
+        images, grids, vectors, categories = [], [], [], []
         for path, leaf in self.leaves:
             batch = leaf_at(obs, path)
             if leaf.kind == "picture":
@@ -86,12 +89,16 @@ class Layout:
                 grids.append(leaf.one_hot(batch))
             elif leaf.kind == "vector":
                 vectors.append(leaf.flat(_to_float(batch)))
+            elif leaf.kind == "category":
+                categories.append((batch.astype(np.int32), leaf.count))
+                # It may be a count, whose order an embedding would have to learn.
+                vectors.append(leaf.flat(batch.astype(np.float32) / np.float32(leaf.count)))
         if not vectors:
             vectors.append(np.zeros((*(images + grids)[0].shape[:-3], 0), np.float32))
         if len(vectors) == 1:
-            return Inputs(images, grids, vectors[0])
+            return Inputs(images, grids, vectors[0], categories)
         library = next((x.__array_namespace__() for x in vectors if type(x) is not np.ndarray), np)
-        return Inputs(images, grids, library.concatenate(vectors, axis=-1))
+        return Inputs(images, grids, library.concatenate(vectors, axis=-1), categories)
 
     def mask(self, obs: Any) -> Any:
         """Which actions are legal, as booleans [batch, num_actions]; or True if all always are."""
@@ -250,7 +257,7 @@ class Tally:
 
 # What was asked of `make_envs`, and what a backend hands over
 
-ActionKind = Literal["discrete", "choices", "continuous", "either"]
+ActionKind = Literal["discrete", "choices", "continuous", "mixed", "either"]
 Channels = Literal["auto", "first", "last"]
 
 
@@ -267,6 +274,7 @@ class Request:
 
     env_id: str
     actions: ActionKind | None
+    action_limit: float | None
     time_limit: int | None
     episodic_life: bool
     render: bool
@@ -279,6 +287,7 @@ class Request:
     structured: bool
     channels: Channels
     grids: tuple[str, ...] | None
+    embed_states: bool
     playing: Playing | None
 
     def misfit(self, need: str) -> UsageError:

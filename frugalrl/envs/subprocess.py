@@ -26,6 +26,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
+import optree
 import psutil
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
@@ -143,9 +144,8 @@ class Processes:
     def start(self, seeds: list[int]) -> Seen:
         return _joined(self._call("start", seeds))
 
-    def step(self, actions: np.ndarray) -> Stepped:
-        shares = [actions[worker.rows] for worker in self._workers]
-        messages = [pickle.dumps(("step", (x.tobytes(), x.dtype.str, x.shape))) for x in shares]
+    def step(self, actions: Any) -> Stepped:
+        messages = [_step_message(actions, worker.rows) for worker in self._workers]
         lasts, resets, *columns = zip(*_call(self._workers, messages), strict=True)
         rewards, terminated, truncated = (np.array(list(_chained(x))) for x in columns)
         after_resets = None
@@ -325,7 +325,7 @@ def serve(descriptor: int, parent: int, env_id: str) -> None:
                         group = Group(*arguments)
                         answer = group.facts()
                     elif method == "step":
-                        answer = _as_plain_values(group.step(_array(*arguments)))
+                        answer = _as_plain_values(group.step(_actions_of(arguments)))
                     else:
                         answer = getattr(group, method)(*arguments)
                     reply = _pickled(answer)
@@ -342,7 +342,17 @@ def serve(descriptor: int, parent: int, env_id: str) -> None:
             os.killpg(0, signal.SIGKILL)
 
 
-def _array(content: bytes, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
+def _step_message(actions: Any, rows: slice) -> bytes:
+    if isinstance(actions, np.ndarray):  # as bytes, which pickle faster
+        share = actions[rows]
+        return pickle.dumps(("step", (share.tobytes(), share.dtype.str, share.shape)))
+    return pickle.dumps(("step", (optree.tree_map(lambda batch: batch[rows], actions),)))
+
+
+def _actions_of(arguments: tuple[Any, ...]) -> Any:
+    if len(arguments) == 1:  # dicts and tuples of batches
+        return arguments[0]
+    content, dtype, shape = arguments
     return np.frombuffer(bytearray(content), dtype).reshape(shape)
 
 

@@ -5,9 +5,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from frugalrl.envs.actions import Discrete
+from frugalrl.envs.actions import Discrete, nested
 from frugalrl.envs.base import Envs
-from frugalrl.envs.observations import Part
+from frugalrl.envs.observations import Part, leaves_of_space
 from frugalrl.envs.spec import MASK_KEY, ArraySpec, RawObs, leaf_at, leaf_name
 from frugalrl.errors import UsageError
 
@@ -21,7 +21,10 @@ class Translator:
         self._observer, self._actions, self._maps = envs._observer, envs._actions, envs._obs_maps
         self._parts = self._observer.parts
         self._names = [leaf_name(part.path) for part in self._parts.arrays]
-        self.action = ArraySpec(self._actions.own.shape, self._actions.own.dtype)
+        self.action_parts = {  # by the keys and indices that lead to each
+            keys: ArraySpec(part.shape, part.dtype)
+            for keys, part in leaves_of_space(self._actions.own)
+        }
         self.stacks_frames = any(frames and frames.stack for frames in self._observer.frames)
         self._mask_size = None if envs._now.masks is None else envs._now.masks[0].size
         self.prepared = {  # what `prepare` gives
@@ -76,7 +79,13 @@ class Translator:
         return obs
 
     def decode(self, actions: Any) -> Any:
-        return self._actions.decode(actions).astype(self.action.dtype)
+        """The environment's own actions, in the form that a vector environment takes."""
+        return nested(self._actions.own, iter(self.decode_parts(actions)))
+
+    def decode_parts(self, actions: Any) -> list[Any]:
+        """A batch for each of `action_parts`."""
+        own = self._actions.decode(actions)
+        return [leaf_at(own, keys).astype(part.dtype) for keys, part in self.action_parts.items()]
 
     def _each(self) -> Any:
         return zip(self._names, self._parts.arrays, self._observer.frames, strict=True)

@@ -213,7 +213,7 @@ def test_dm_control_is_flattened_and_its_reset_is_no_transition():
     ("env_id", "message"),
     [
         ("CartPole-v1", "continuous actions"),
-        ("tiny_envs:UnboundedAim-v0", "finite bounds"),
+        ("tiny_envs:UnboundedAim-v0 --action-limit None", "finite bounds.*--action-limit"),
         ("CarRacing-v3 --no-structured-obs", "not images"),
         ("CheetahRunn-v1", "Nearest: CheetahRun-v1"),
     ],

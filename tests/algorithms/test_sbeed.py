@@ -181,6 +181,7 @@ def test_blank_sequences_have_the_shapes_and_types_of_real_ones():
     assert [(x.shape, x.dtype) for x in blank] == [(x.shape, x.dtype) for x in real]
 
 
-def test_unbounded_actions_are_refused():
+def test_unbounded_actions_are_refused_without_a_limit():
+    flags = "--env-id tiny_envs:UnboundedAim-v0 --action-limit None --total-timesteps 1"
     with pytest.raises(UsageError, match="finite bounds"):
-        train("--env-id tiny_envs:UnboundedAim-v0 --total-timesteps 1", script=sbeed)
+        train(flags, script=sbeed)

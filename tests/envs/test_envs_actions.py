@@ -1,7 +1,8 @@
-"""Discrete actions of every kind, and masks of the legal ones."""
+"""Actions of every kind, and masks of the legal ones."""
 
 import itertools
 
+import jax
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -10,11 +11,18 @@ from made_to_order import VECTOR, make, play
 from frugalrl import UsageError, make_envs
 
 TWO_CHOICES = spaces.MultiDiscrete([2, 3], start=[5, -1])
+SIDE = spaces.Discrete(2, start=3)
+FLOATS = spaces.Dict(
+    wheels=spaces.Box(0, 2, (2, 1), np.float64), arm=spaces.Tuple([spaces.Box(-3, 3, (1,))])
+)
+WHOLES = spaces.Tuple([SIDE, spaces.Dict(both=TWO_CHOICES, light=spaces.MultiBinary(1))])
+MIX = spaces.Dict(side=SIDE, amount=spaces.Box(0, np.inf, (1,)), both=TWO_CHOICES)
 
 
 def taken(envs, action):
     envs.step([action] * 2)
-    return np.ravel(envs.info[0]["action"]).tolist()
+    parts = jax.tree.leaves(envs.info[0]["action"])  # in the order of their keys
+    return np.concatenate([np.ravel(part) for part in parts]).tolist()
 
 
 @pytest.mark.parametrize(
@@ -24,6 +32,7 @@ def taken(envs, action):
         (TWO_CHOICES, [[5, 6], [-1, 0, 1]]),
         (spaces.MultiBinary([2, 2]), [[0, 1]] * 4),
         (spaces.Box(np.array([0, 1]), np.array([2, 2]), dtype=np.int32), [[0, 1, 2], [1, 2]]),
+        (WHOLES, [[3, 4], [5, 6], [-1, 0, 1], [0, 1]]),
     ],
 )
 def test_each_action_is_offered_once_as_a_combination_and_as_choices(space, options):
@@ -58,6 +67,78 @@ def test_random_continuous_actions_fill_their_bounds(kind):
     with make(VECTOR, spaces.Box(2, 3, (2, 2)), actions=kind) as envs:
         actions = np.stack([step.actions for step in play(envs, 20)])
     assert 2 <= actions.min() < 2.1 < 2.9 < actions.max() <= 3
+
+
+@pytest.mark.parametrize(
+    ("own", "offered"),
+    [
+        ((-np.inf, np.inf), (-10, 10)),
+        ((-3e38, 3e38), (-10, 10)),
+        ((-1e5, 1e5), (-10, 10)),
+        ((-5, np.inf), (-5, 10)),
+        ((5, 1e30), (5, 15)),
+        ((-np.inf, 5), (-10, 5)),
+        ((-np.inf, -5), (-15, -5)),
+        ((0, 1e6), (0, 1e6)),
+        ((-400, 400), (-400, 400)),
+    ],
+)
+def test_only_open_sides_get_the_limit(own, offered):
+    space = spaces.Box(*np.float32([[own[0], -20], [own[1], 20]]))
+    with make(VECTOR, space, actions="continuous", action_limit=10) as envs:
+        assert envs.describe().action_bounds.T.tolist() == [list(offered), [-20, 20]]
+        assert envs.has_limited_actions == (own != offered) == ("--action-limit" in envs.protocol)
+        assert taken(envs, [1e9, 1e9]) == [offered[1], 20]
+        with envs.remake(1, 0) as other:
+            assert other.action_space == envs.action_space
+
+
+@pytest.mark.parametrize("limit", [None, 1e6])
+def test_finite_bounds_are_never_widened(limit):
+    with make(VECTOR, spaces.Box(-1e5, 1e5, (1,)), actions="either", action_limit=limit) as envs:
+        assert envs.action_bounds.tolist() == [[-1e5], [1e5]] and not envs.has_limited_actions
+
+
+@pytest.mark.parametrize("kind", ["continuous", "mixed", "either"])
+def test_a_dict_of_boxes_is_one_box(kind):
+    with make(VECTOR, FLOATS, actions=kind) as envs:
+        assert envs.action_bounds.tolist() == [[0, 0, -3], [2, 2, 3]]
+        assert taken(envs, [0.5, 9, -1]) == [-1, 0.5, 2]
+        assert envs.info[0]["action"]["wheels"].dtype == np.float64
+
+
+def test_a_mix_has_a_column_for_each_option_and_the_largest_wins():
+    with make(VECTOR, MIX, actions="mixed", action_limit=10) as envs:
+        assert envs.action_bounds.T.tolist() == [[-1, 1]] * 2 + [[0, 10]] + [[-1, 1]] * 5
+        assert taken(envs, [2, 3, 7.5, 0, -1, -0.3, -0.2, -0.1]) == [7.5, 5, 1, 4]
+
+
+def test_worker_processes_get_the_same_structured_actions():
+    def rewards(processes):
+        with make_envs("user_envs:Order", 3, 0, actions="mixed", processes=processes) as envs:
+            return np.array([step.rewards for step in play(envs, 12)])
+
+    assert (alone := rewards(0)).any() and np.array_equal(alone, rewards(2))
+
+
+@pytest.mark.parametrize(
+    ("space", "kind", "message"),
+    [
+        *[
+            (MIX, kind, r"ppo_continuous\.py takes these")
+            for kind in ("discrete", "choices", "continuous", "either")
+        ],
+        (FLOATS, "choices", r"ppo_continuous\.py takes these"),
+        (WHOLES, "mixed", r" ppo\.py takes these"),
+        (MIX, "mixed", "finite bounds.*--action-limit"),
+        (spaces.Tuple([VECTOR, spaces.Discrete(10**6)]), "mixed", "at most 65,536"),
+        (spaces.Tuple([VECTOR, spaces.Text(3)]), "mixed", r"continuous actions, not Tuple.*\)$"),
+        (spaces.Dict(), "either", r"actions, not Dict\(\)$"),
+    ],
+)
+def test_actions_of_another_kind_are_refused(space, kind, message):
+    with pytest.raises(UsageError, match=message):
+        make(VECTOR, space, actions=kind)
 
 
 def legal(time):

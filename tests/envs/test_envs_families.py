@@ -119,7 +119,7 @@ def test_arguments_go_to_envpool_and_differences_are_said():
 
 def test_minigrid_is_a_grid_and_its_mission_is_left_out():
     with make_envs("MiniGrid-DoorKey-5x5-v0", 2, 0, structured=True, backend="envpool") as envs:
-        images, (grid,), direction = envs.describe().layout.inputs(envs.obs)
+        images, (grid,), direction, _ = envs.describe().layout.inputs(envs.obs)
     assert not images and direction.shape == (2, 4) and (grid.sum(axis=-1) == 3).all()
     assert "mission is text, and is left out" in envs.protocol
 

@@ -12,7 +12,8 @@ from gymnasium import spaces
 from helpers import ENVIRONMENT
 from made_to_order import VECTOR, make, play
 
-from frugalrl import UsageError, make_envs
+from frugalrl import ArraySpec, UsageError, make_envs
+from replay import Replay
 
 COLOUR = spaces.Box(0, 255, (12, 16, 3), np.uint8)
 NESTED = spaces.Dict(
@@ -33,7 +34,7 @@ def test_dicts_and_tuples_keep_their_structure():
     with make(NESTED, obs=lambda _: value | {"order": "go"}, structured=True) as envs:
         obs, spec = play(envs, 4)[-1].next_obs, envs.describe()
     assert np.array_equal(obs["camera"][0], value["camera"]) and obs["camera"].dtype == np.uint8
-    pictures, grids, vector = spec.layout.inputs(obs)
+    pictures, grids, vector, _ = spec.layout.inputs(obs)
     assert shapes(pictures) == [(12, 16, 3)] and not grids and spec.layout.mask(obs) is True
     expected = [[0, 0, 1], [1, 0, 0, 0, 1], [0.5] * 3, [0.25], [1, 0]]
     assert vector[0].tolist() == np.concatenate(expected).tolist()
@@ -41,6 +42,48 @@ def test_dicts_and_tuples_keep_their_structure():
     assert jax.tree.map(lambda leaf: leaf.shape, spec.obs) == shapes(obs)
     assert envs.protocol.count("order is text, and is left out") == 1
     assert "camera: a 12x16x3 uint8 image, 3 channels last" in envs.protocol
+
+
+def test_a_large_discrete_is_one_integer_to_embed():
+    space = spaces.Dict(place=spaces.Discrete(1000, start=-5), speed=VECTOR)
+    value = dict(place=245, speed=[0.5] * 3)
+    with make(space, obs=lambda _: value, structured=True, embed_states=True) as envs:
+        spec, obs = envs.describe(), play(envs, 4)[-1].next_obs
+        with envs.remake(1, 0) as other:
+            assert other.layout == envs.layout
+    assert spec.obs["place"] == ArraySpec((), np.dtype(np.int32), kind="category", count=1000)
+    assert "place: one of 1,000 states" in envs.protocol
+    replay = Replay(4, spec.obs)
+    replay.add(obs, [0, 0], [0, 0], obs, [False] * 2, [False] * 2)
+    inputs = spec.layout.inputs(replay.sample(3).obs)
+    ((ids, count),) = inputs.categories
+    assert (ids.tolist(), ids.dtype, count) == ([250] * 3, np.int32, 1000)
+    assert inputs.vector.tolist() == [[0.25, 0.5, 0.5, 0.5]] * 3
+
+
+@pytest.mark.parametrize(
+    ("count", "keywords", "shape"),
+    [
+        (256, {}, (256,)),
+        (257, {}, ()),
+        (1_000_000, dict(actions="either"), ()),
+        (1_000_001, {}, (1,)),
+        (257, dict(embed_states=False), (257,)),
+        (257, dict(structured=False), (257,)),
+    ],
+)
+def test_which_discretes_are_embedded(count, keywords, shape):
+    keywords = dict(structured=True, embed_states=True) | keywords
+    with make(spaces.Discrete(count), **keywords) as envs:
+        assert envs.describe().obs.shape == shape
+        assert bool(envs.layout.inputs(envs.obs).categories) == (shape == ())
+
+
+def test_a_state_outside_its_space_is_blamed():
+    keywords = dict(obs=lambda time: 19_999 + time, structured=True, embed_states=True)
+    with pytest.raises(ValueError, match="of 20000, which is not in") as caught:
+        play(make(spaces.Discrete(20_000), **keywords), 1)
+    assert caught.value.is_environments_fault
 
 
 def test_without_structure_they_are_joined_as_gymnasium_does():
