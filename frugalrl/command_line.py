@@ -49,6 +49,8 @@ from frugalrl.errors import UsageError
 from frugalrl.run_dir import default_path, is_finished, locate_model, runs_of_experiment
 from frugalrl.terminal import console, say
 
+_MEANING_OF_WEIGHTS = ("normalize_obs", "normalize_rewards", "obs_epsilon", "embed_states")
+
 
 def read_args(args_type: type[ArgsT], presets: Presets, argv: list[str]) -> ArgsT:
     preset = peek(argv, "preset")
@@ -61,6 +63,8 @@ def read_args(args_type: type[ArgsT], presets: Presets, argv: list[str]) -> Args
 
     def of_new_run() -> ArgsT:
         defaults = preset_values(args_type, presets, preset, peek(argv, "env_id"))
+        if source := peek(argv, "init_from"):
+            defaults |= _of_source(args_type, source)
         return parse(args_type, defaults, argv)
 
     if run_dir := peek(argv, "run_dir"):
@@ -137,6 +141,15 @@ def _of_evaluated_run(args_type: type[ArgsT], evaluated: str, argv: list[str]) -
     args = parse(args_type, _kept(args_type, config.learning_flags(earlier)), argv)
     _check_named_code(args, {}, argv, run_dir, earlier)
     return _with_credentials(args)
+
+
+def _of_source(args_type: type[RunArgs], source: str) -> dict[str, Any]:
+    """Weights suit only the inputs that they learned from, such as raw vectors."""
+    with suppress(UsageError):  # --init-from says what is wrong, if the run still needs its source
+        earlier = config.read(locate_model(source)[0], "--init-from")
+        kept = _kept(args_type, config.settings(earlier))
+        return {name: kept[name] for name in _MEANING_OF_WEIGHTS if name in kept}
+    return {}
 
 
 def _check_named_code(
