@@ -38,7 +38,7 @@ class Args(frugalrl.AlgorithmArgs):
     """steps of each environment in a rollout, in place of batch-size"""
     anneal_lr: bool = True
     """anneal the learning rate linearly over the run, to final-lr-fraction of it"""
-    gamma: Fraction = 0.99
+    gamma: Fraction = 0.995
     """the discount"""
     gae_lambda: Fraction = 0.95
     """lambda of generalised advantage estimation (GAE)"""
@@ -74,8 +74,8 @@ class Args(frugalrl.AlgorithmArgs):
     """squash the policy's mean, though not its samples, into the range of the actions"""
     scale_actions: bool = True
     """let the policy's range of -1 to 1 stand for the bounds; else its unit is the environment's"""
-    exploration_steps: Annotated[frugalrl.Whole, frugalrl.Formerly(0)] = 40_000
-    """in these first steps, hold each noise for k steps, with P(k) like 1/k², and k at most 32"""
+    exploration_steps: Annotated[frugalrl.Whole | None, frugalrl.Formerly(0)] = None
+    """first steps in which noise is held a while; by default 20,000 for an action of one number"""
     sample_in_eval: bool = False
     """evaluate with sampled actions, not the mean"""
 
@@ -92,7 +92,7 @@ class Args(frugalrl.AlgorithmArgs):
     """steps in a gradient step; by default 64, or the nearest that divides the batch"""
     optimizer: Literal["adam", "rmsprop", "smorms3"] = "adam"
     """the optimiser"""
-    final_lr_fraction: Fraction = 1 / 3
+    final_lr_fraction: Fraction = 0.1
     """the share of the learning rate that is left at the end of the annealing"""
     adam_eps: Positive = 1e-8
     """the epsilon of Adam and RMSProp"""
@@ -127,6 +127,7 @@ class Args(frugalrl.AlgorithmArgs):
 PRESETS: dict[str, dict[str, Any]] = {
     "cleanrl": dict(
         num_envs=1,
+        gamma=0.99,
         init_log_std=0.0,
         scale_actions=False,
         sample_in_eval=True,
@@ -150,6 +151,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "chainerrl": dict(
         num_envs=1,
         eval_interval=10_000,
+        gamma=0.99,
         critic_activation="relu",
         init_log_std=math.log(0.83),
         scale_actions=False,
@@ -525,10 +527,17 @@ def init_actor(args: Args, envs: Envs) -> Actor:
     )
 
 
+def exploration_steps(args: Args, action_size: int) -> int:
+    """Held noise biases the policy gradient, which leads robots with several joints astray."""
+    if args.exploration_steps is None:
+        return 20_000 if action_size == 1 else 0
+    return args.exploration_steps
+
+
 def hold_noise(actor: Actor, fresh: np.ndarray) -> np.ndarray:
     """Noise that changes at each step cancels itself out, and explores only what is near."""
     is_over = actor.steps_left == 0
-    steps = actor.rng.zipf(2, len(fresh)).clip(max=32)
+    steps = actor.rng.zipf(2, len(fresh)).clip(max=32)  # P(k) is like 1/k²
     actor.steps_left = np.where(is_over, steps, actor.steps_left) - 1
     actor.noise = np.where(is_over[:, None], fresh, actor.noise)
     return actor.noise
@@ -537,7 +546,7 @@ def hold_noise(actor: Actor, fresh: np.ndarray) -> np.ndarray:
 def collect(args: Args, envs: Envs, model: Model, actor: Actor, step: int) -> Transition:
     starts, bounds = envs.starts, envs.action_bounds
     noise = actor.rng.standard_normal(actor.noise.shape, np.float32)
-    if step < args.exploration_steps:  # only at first, as it biases the policy gradient
+    if step < exploration_steps(args, action_size=bounds.shape[1]):
         noise = hold_noise(actor, noise)
     actions = np.asarray(sample_actions(model, envs.obs, noise))
     new = envs.step(for_environment(args, actions, bounds))
