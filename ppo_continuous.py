@@ -52,7 +52,7 @@ class Args(frugalrl.AlgorithmArgs):
     """how far the ratio of probabilities may move from 1"""
     clip_vloss: bool = False
     """also clip the values to within clip-coef of the old ones"""
-    ent_coef: NonNegative = 0.0
+    ent_coef: NonNegative = 0.0005
     """weight of the entropy bonus"""
     vf_coef: NonNegative = 0.5
     """weight of the value loss, which is half the squared error"""
@@ -64,7 +64,7 @@ class Args(frugalrl.AlgorithmArgs):
     # Network
     hidden_sizes: tuple[frugalrl.Size, ...] = (64, 64)
     """hidden layers of the actor and of the critic"""
-    critic_activation: Literal["tanh", "relu"] = "tanh"
+    critic_activation: Literal["tanh", "relu"] = "relu"
     """the critic's activation; the actor has tanh"""
 
     # Actions
@@ -75,7 +75,7 @@ class Args(frugalrl.AlgorithmArgs):
     scale_actions: bool = True
     """let the policy's range of -1 to 1 stand for the bounds; else its unit is the environment's"""
     exploration_steps: Annotated[frugalrl.Whole | None, frugalrl.Formerly(0)] = None
-    """first steps in which noise is held a while; by default 20,000 for an action of one number"""
+    """first steps with held noise of a fixed size; by default 30,000 for an action of one number"""
     sample_in_eval: bool = False
     """evaluate with sampled actions, not the mean"""
 
@@ -92,7 +92,7 @@ class Args(frugalrl.AlgorithmArgs):
     """steps in a gradient step; by default 64, or the nearest that divides the batch"""
     optimizer: Literal["adam", "rmsprop", "smorms3"] = "adam"
     """the optimiser"""
-    final_lr_fraction: Fraction = 0.1
+    final_lr_fraction: Fraction = 0.05
     """the share of the learning rate that is left at the end of the annealing"""
     adam_eps: Positive = 1e-8
     """the epsilon of Adam and RMSProp"""
@@ -128,6 +128,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "cleanrl": dict(
         num_envs=1,
         gamma=0.99,
+        ent_coef=0.0,
+        critic_activation="tanh",
         init_log_std=0.0,
         scale_actions=False,
         sample_in_eval=True,
@@ -152,7 +154,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         num_envs=1,
         eval_interval=10_000,
         gamma=0.99,
-        critic_activation="relu",
+        ent_coef=0.0,
         init_log_std=math.log(0.83),
         scale_actions=False,
         sample_in_eval=True,
@@ -422,6 +424,13 @@ def learning_rate_at(args: Args, progress: Any) -> Any:
     return args.learning_rate * (1 - (1 - args.final_lr_fraction) * progress)
 
 
+def exploration_steps(args: Args, action_size: int) -> int:
+    """Held noise biases the policy gradient, which leads robots with several joints astray."""
+    if args.exploration_steps is None:
+        return 30_000 if action_size == 1 else 0
+    return args.exploration_steps
+
+
 @frugalrl.jit_update
 def update(args: Args, state: State, rollout: Transition, progress: float) -> tuple[State, Any]:
     """Advantages, epochs and minibatches. `progress` goes from 0 to 1 over the run."""
@@ -433,6 +442,7 @@ def update(args: Args, state: State, rollout: Transition, progress: float) -> tu
     optimizer = make_optimizer(args, learning_rate_at(args, progress))
     clip = args.clip_coef * (1 - progress) if args.anneal_clip else args.clip_coef
     _, minibatch_size = batch_sizes(args)
+    is_exploring = progress * args.total_timesteps < exploration_steps(args, mean.shape[1])
 
     def estimate(model: Model) -> Samples:
         values = model.outputs(flat.obs)[2].reshape(rewards.shape)
@@ -445,6 +455,8 @@ def update(args: Args, state: State, rollout: Transition, progress: float) -> tu
         model = state.model
         loss_gradient = jax.grad(ppo_loss, has_aux=True)
         grads, metrics = loss_gradient(model.params, args, model, minibatch, clip)
+        # Held noise would shrink the standard deviation before it has found anything.
+        grads["params"]["log_std"] *= jnp.where(is_exploring, 0, 1)
         updates, opt_state = optimizer.update(grads, state.opt_state, model.params)
         model = model.replace(params=optax.apply_updates(model.params, updates))
         return state.replace(model=model, opt_state=opt_state), metrics
@@ -527,13 +539,6 @@ def init_actor(args: Args, envs: Envs) -> Actor:
     )
 
 
-def exploration_steps(args: Args, action_size: int) -> int:
-    """Held noise biases the policy gradient, which leads robots with several joints astray."""
-    if args.exploration_steps is None:
-        return 20_000 if action_size == 1 else 0
-    return args.exploration_steps
-
-
 def hold_noise(actor: Actor, fresh: np.ndarray) -> np.ndarray:
     """Noise that changes at each step cancels itself out, and explores only what is near."""
     is_over = actor.steps_left == 0
@@ -547,7 +552,7 @@ def collect(args: Args, envs: Envs, model: Model, actor: Actor, step: int) -> Tr
     starts, bounds = envs.starts, envs.action_bounds
     noise = actor.rng.standard_normal(actor.noise.shape, np.float32)
     if step < exploration_steps(args, action_size=bounds.shape[1]):
-        noise = hold_noise(actor, noise)
+        noise = 2 * hold_noise(actor, noise)  # wider too, before the policy learns to cancel it
     actions = np.asarray(sample_actions(model, envs.obs, noise))
     new = envs.step(for_environment(args, actions, bounds))
     return Transition(new.obs, actions, new.rewards, new.next_obs, new.terminated, starts)

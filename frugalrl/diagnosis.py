@@ -80,7 +80,7 @@ class Diagnosis:
         return statistics.fmean(recent) > statistics.fmean(first) + 3 * error
 
     def _least_entropy(self) -> float:
-        if self._envs is None or self._envs.is_discrete:
+        if self._envs is None or self._envs.choices:
             return LEAST_ENTROPY if self._envs else -math.inf
         return LEAST_CONTINUOUS_ENTROPY * self._envs.action_bounds.shape[1]
 
