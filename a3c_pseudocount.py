@@ -21,7 +21,7 @@ import optax
 from flax import struct
 
 import frugalrl
-from frugalrl import Count, Envs, Fraction, Inputs, NonNegative, Positive, Spec, Step, Whole
+from frugalrl import Count, Envs, Fraction, NonNegative, Positive, Spec, Step, UsageError, Whole
 from replay import Replay
 
 
@@ -125,9 +125,7 @@ class Args(frugalrl.AlgorithmArgs):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not len(self.conv_channels) == len(self.conv_kernels) == len(self.conv_strides):
-            raise frugalrl.UsageError(
-                "--conv-channels, --conv-kernels and --conv-strides differ in length"
-            )
+            raise UsageError("--conv-channels, --conv-kernels and --conv-strides differ in length")
 
 
 PUBLISHED = dict(
@@ -174,7 +172,7 @@ class ActorCritic(nn.Module):
     num_actions: int
 
     @nn.compact
-    def __call__(self, inputs: Inputs) -> tuple[jax.Array, jax.Array]:
+    def __call__(self, inputs: frugalrl.Inputs) -> tuple[jax.Array, jax.Array]:
         """The policy's logits, [batch, actions], and the values."""
         args = self.args
         dtype = jnp.bfloat16 if args.bfloat16 else None
@@ -233,7 +231,7 @@ class Model(struct.PyTreeNode):
     obs_moments: RunningMeanStd | None  # of the observations' vectors
     reward_scale: jax.Array | None  # 0 until there is a reward
 
-    def inputs(self, obs: Any) -> Inputs:
+    def inputs(self, obs: Any) -> frugalrl.Inputs:
         if self.network.args.normalize_pixels:
             obs = self.layout.map_pictures(standardize, obs, self.pixel_mean, self.pixel_var)
         inputs = self.layout.inputs(obs)
@@ -292,7 +290,7 @@ def make_optimizer(args: Args, learning_rate: Any) -> optax.GradientTransformati
 def init_state(args: Args, spec: Spec) -> State:
     asks_for_bonus = args.bonus_beta not in (0, Args.bonus_beta)
     if asks_for_bonus and spec.layout.newest_frames(spec.first_obs) is None:
-        raise frugalrl.UsageError(f"--bonus-beta needs uint8 images, and {args.env_id} has none")
+        raise UsageError(f"--bonus-beta needs uint8 images, and {args.env_id} has none")
     network = ActorCritic(args, spec.num_actions)
     inputs = spec.layout.inputs(spec.first_obs)
     params = network.init(jax.random.key(args.seed), inputs)

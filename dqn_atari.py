@@ -21,7 +21,7 @@ import optax
 from flax import struct
 
 import frugalrl
-from frugalrl import Count, Envs, Fraction, Inputs, NonNegative, Positive, Spec, Step, Whole
+from frugalrl import Count, Envs, Fraction, NonNegative, Positive, Spec, Step, UsageError, Whole
 from replay import Batch, Replay
 
 
@@ -37,7 +37,7 @@ class Args(frugalrl.OffPolicyArgs):
     """Adam's learning rate"""
     num_envs: Count = 8
     """environments that step together"""
-    buffer_size: frugalrl.Size = 1_000_000
+    buffer_size: frugalrl.Size = 100_000
     """transitions in the replay"""
     gamma: Fraction = 0.995
     """the discount"""
@@ -45,7 +45,7 @@ class Args(frugalrl.OffPolicyArgs):
     """how far the target network moves to the online one; 1 copies it"""
     target_network_frequency: Count = 400
     """steps between updates of the target network"""
-    batch_size: frugalrl.Size = 64
+    batch_size: frugalrl.Size = 128
     """transitions in an update"""
     start_e: Fraction = 1.0
     """epsilon, the probability of a random action, at the start"""
@@ -112,7 +112,7 @@ class Args(frugalrl.OffPolicyArgs):
     exploration_steps: Whole = 40_000
     """steps that it takes from start-e to end-e"""
     max_hold: Annotated[Count, frugalrl.Formerly(1)] = 64
-    """hold each random action for k steps, with P(k) like 1/k², up to this times epsilon"""
+    """while all rewards are alike, hold a random action for up to this times epsilon steps"""
     exploration_spread: Positive = 1.0
     """the last Ray actor's end-e, as a multiple of the first's; a geometric ladder between"""
 
@@ -137,6 +137,7 @@ class Args(frugalrl.OffPolicyArgs):
     on_atari: ClassVar[dict[str, Any]] = dict(  # the defaults that differ there
         total_timesteps=10_000_000,
         learning_rate=2.5e-4,
+        buffer_size=1_000_000,
         gamma=0.99,
         target_network_frequency=1_000,
         batch_size=32,
@@ -153,14 +154,10 @@ class Args(frugalrl.OffPolicyArgs):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not len(self.conv_channels) == len(self.conv_kernels) == len(self.conv_strides):
-            raise frugalrl.UsageError(
-                "--conv-channels, --conv-kernels and --conv-strides differ in length"
-            )
+            raise UsageError("--conv-channels, --conv-kernels and --conv-strides differ in length")
         has_own_steps = self.exploration_steps not in (Args.exploration_steps, SHORT_EXPLORATION)
         if self.exploration_fraction is not None and has_own_steps:
-            raise frugalrl.UsageError(
-                "--exploration-steps counts only with --exploration-fraction None"
-            )
+            raise UsageError("--exploration-steps counts only with --exploration-fraction None")
 
 
 SHORT_EXPLORATION = 16_000  # a preset's value, so --exploration-fraction may replace it
@@ -168,6 +165,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "cleanrl": dict(
         total_timesteps=10_000_000,
         num_envs=1,
+        buffer_size=1_000_000,
         gamma=0.99,
         target_network_frequency=1_000,
         batch_size=32,
@@ -236,7 +234,7 @@ class QNetwork(nn.Module):
     num_actions: int
 
     @nn.compact
-    def __call__(self, inputs: Inputs) -> jax.Array:
+    def __call__(self, inputs: frugalrl.Inputs) -> jax.Array:
         args = self.args
         activation = getattr(nn, args.activation)
         dtype = jnp.bfloat16 if args.bfloat16 else None
@@ -304,7 +302,7 @@ class Model(struct.PyTreeNode):
         x = (to_float(image) - mean) * scale
         return jnp.clip(x, -5, 5) if self.network.args.normalize_pixels else x
 
-    def inputs(self, obs: Any) -> Inputs:
+    def inputs(self, obs: Any) -> frugalrl.Inputs:
         obs = self.layout.map_pictures(self.standardize, obs, self.pixel_mean, self.pixel_scale)
         inputs = self.layout.inputs(obs)
         if self.obs_moments is None:
@@ -471,26 +469,34 @@ class Actor:
     """What acting carries from step to step. All of it is in the checkpoints."""
 
     key: jax.Array
+    rewards_seen: set[float]  # until there are two
     steps_left: Any  # [envs], for which a random action is held
     actions: Any = None  # for the next step
 
 
 def init_actor(args: Args, envs: Envs) -> Actor:
     key = jax.random.fold_in(jax.random.key(args.seed), 1)
-    return Actor(key=key, steps_left=jnp.zeros(envs.num_envs, int))
+    return Actor(key=key, rewards_seen=set(), steps_left=jnp.zeros(envs.num_envs, int))
 
 
 @jax.jit
-def explore(model: Model, obs: Any, key: jax.Array, epsilon: float, step: int, last: Any) -> Any:
-    """Epsilon-z-greedy (Dabney et al. 2021). `last` is what the step before returned."""
-    last_actions, steps_left = last
-    key = jax.random.fold_in(key, step)
+def explore(model: Model, obs: Any, key: jax.Array, epsilon: float, step: int) -> jax.Array:
+    actions, _ = epsilon_greedy(model.q_values(obs), jax.random.fold_in(key, step), epsilon)
+    return actions
+
+
+@jax.jit
+def explore_far(
+    model: Model, obs: Any, key: jax.Array, epsilon: float, step: int, held: Any
+) -> Any:
+    """Epsilon-z-greedy (Dabney et al. 2021). `held` and the result are actions and steps left."""
+    last_actions, steps_left = held
+    action_key, steps_key = jax.random.split(jax.random.fold_in(key, step))
     q = model.q_values(obs)
-    actions, explores = epsilon_greedy(q, key, epsilon)
-    if (max_hold := model.network.args.max_hold) == 1:
-        return actions, steps_left
-    steps = 1 / jax.random.uniform(jax.random.fold_in(key, 2), (len(q),), minval=1e-9)
-    steps = jnp.where(explores, steps.clip(max=max_hold * epsilon).clip(min=1).astype(int), 1)
+    actions, explores = epsilon_greedy(q, action_key, epsilon)
+    longest = jnp.maximum(model.network.args.max_hold * epsilon, 1)
+    steps = jnp.minimum(1 / jax.random.uniform(steps_key, (len(q),)), longest)  # P(k) is like 1/k²
+    steps = jnp.where(explores, steps.astype(int), 1)
     holds = (steps_left > 0) & (q[jnp.arange(len(q)), last_actions] > -jnp.inf)
     return jnp.where(holds, last_actions, actions), jnp.where(holds, steps_left, steps) - 1
 
@@ -498,15 +504,16 @@ def explore(model: Model, obs: Any, key: jax.Array, epsilon: float, step: int, l
 def collect(args: Args, envs: Envs, model: Model, actor: Actor, step: int) -> Step:
     """Chooses each action one step ahead, so the device learns while the environments step."""
     if actor.actions is None or not envs.allows(actor.actions):  # a resume may start new episodes
-        nothing = jnp.zeros(envs.num_envs, int)
-        epsilon = epsilon_at(args, step)
-        actor.actions, _ = explore(model, envs.obs, actor.key, epsilon, 0, (nothing, nothing))
+        actor.actions = explore(model, envs.obs, actor.key, epsilon_at(args, step), 0)
     new = envs.step(actor.actions)
     step += envs.num_envs
-    epsilon, last = epsilon_at(args, step), (actor.actions, actor.steps_left)
-    actor.actions, actor.steps_left = explore(
-        model, envs.obs, actor.key, epsilon, step % 2**31, last
-    )
+    now = model, envs.obs, actor.key, epsilon_at(args, step), step % 2**31
+    # Held actions get far, which helps while no reward shows the way. After that they only harm.
+    if args.max_hold > 1 and len(actor.rewards_seen) < 2:
+        actor.rewards_seen.update(new.rewards.tolist())
+        actor.actions, actor.steps_left = explore_far(*now, held=(actor.actions, actor.steps_left))
+    else:
+        actor.actions = explore(*now)
     if args.clip_rewards == "always" or (args.clip_rewards == "atari" and envs.is_atari):
         new = new._replace(rewards=np.sign(new.rewards))
     return new

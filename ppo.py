@@ -19,7 +19,7 @@ import optax
 from flax import struct
 
 import frugalrl
-from frugalrl import ArraySpec, Count, Envs, Fraction, Inputs, NonNegative, Positive, Spec
+from frugalrl import ArraySpec, Count, Envs, Fraction, NonNegative, Positive, Spec, UsageError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,9 +115,7 @@ class Args(frugalrl.AlgorithmArgs):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not len(self.conv_channels) == len(self.conv_kernels) == len(self.conv_strides):
-            raise frugalrl.UsageError(
-                "--conv-channels, --conv-kernels and --conv-strides differ in length"
-            )
+            raise UsageError("--conv-channels, --conv-kernels and --conv-strides differ in length")
         sequences = self.num_envs * self.num_steps // sequence_length(self)
         whole = "--num-envs" if self.recurrent else "--num-envs times --num-steps"
         frugalrl.require_divisor("--num-minibatches", self.num_minibatches, whole, sequences)
@@ -206,7 +204,9 @@ class ActorCritic(nn.Module):
     num_actions: int
 
     @nn.compact
-    def __call__(self, inputs: Inputs, carry: jax.Array, starts: jax.Array) -> tuple[Any, Any, Any]:
+    def __call__(
+        self, inputs: frugalrl.Inputs, carry: jax.Array, starts: jax.Array
+    ) -> tuple[Any, Any, Any]:
         """Logits, values and the new carry. The rows are one sequence after another."""
         args = self.args
         features = [inputs.vector]
@@ -321,7 +321,7 @@ class Model(struct.PyTreeNode):
     pixels: PixelStatistics
     obs_moments: RunningMeanStd | None  # of the observations' vectors
 
-    def inputs(self, obs: Any) -> Inputs:
+    def inputs(self, obs: Any) -> frugalrl.Inputs:
         if self.network.args.normalize_pixels:
             obs = self.layout.map_pictures(standardize, obs, self.pixels.mean, self.pixels.var)
         inputs = self.layout.inputs(obs)

@@ -22,7 +22,7 @@ import optax
 from flax import struct
 
 import frugalrl
-from frugalrl import Count, Envs, Fraction, Inputs, NonNegative, Positive, Spec, Step, Whole
+from frugalrl import Count, Envs, Fraction, NonNegative, Positive, Spec, Step, UsageError, Whole
 from replay import Batch, Replay
 
 
@@ -152,9 +152,7 @@ class Args(frugalrl.OffPolicyArgs):
         super().__post_init__()
         lengths = {len(self.conv_channels), len(self.conv_kernels), len(self.conv_strides)}
         if len(lengths) > 1 and not self.impala:
-            raise frugalrl.UsageError(
-                "--conv-channels, --conv-kernels and --conv-strides differ in length"
-            )
+            raise UsageError("--conv-channels, --conv-kernels and --conv-strides differ in length")
 
 
 SMALL = dict(
@@ -292,7 +290,7 @@ class QuantileNetwork(nn.Module):
     num_actions: int
 
     @nn.compact
-    def __call__(self, inputs: Inputs, levels: jax.Array) -> jax.Array:
+    def __call__(self, inputs: frugalrl.Inputs, levels: jax.Array) -> jax.Array:
         """Quantiles of the return, [batch, quantiles, actions], at `levels` from 0 to 1."""
         args = self.args
         conv = partial(frugalrl.Conv, dtype=jnp.bfloat16 if args.bfloat16 else None)
@@ -357,7 +355,7 @@ class Model(struct.PyTreeNode):
     obs_moments: RunningMeanStd | None  # of the observations' vectors
     reward_scale: jax.Array | None  # 0 until there is a reward
 
-    def inputs(self, obs: Any) -> Inputs:
+    def inputs(self, obs: Any) -> frugalrl.Inputs:
         if self.network.args.normalize_pixels:
             obs = self.layout.map_pictures(standardize, obs, self.pixel_mean, self.pixel_std)
         inputs = self.layout.inputs(obs)
