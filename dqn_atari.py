@@ -194,6 +194,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         conv_strides=(4, 2),
         hidden_sizes=(256,),
         gamma=0.97,
+        batch_size=32,
         learning_rate=5e-4,
         buffer_size=100_000,
         on_atari=dict(
@@ -212,6 +213,9 @@ PRESETS: dict[str, dict[str, Any]] = {
         ),
     ),
     "gpu": dict(
+        total_timesteps=10_000_000,
+        buffer_size=1_000_000,
+        anneal_steps=0,
         num_envs=64,
         batch_size=256,
         train_frequency=64,

@@ -28,7 +28,7 @@ class Args(frugalrl.OffPolicyArgs):
 
     env_id: str = "HalfCheetah-v4"
     """the environment: an envpool or Gymnasium id, or module:Class for your own"""
-    total_timesteps: Count = 1_000_000
+    total_timesteps: Count = 100_000
     """steps to train for"""
     num_envs: Count = 1
     """environments that step together"""
@@ -100,6 +100,7 @@ class Args(frugalrl.OffPolicyArgs):
 
 PRESETS: dict[str, dict[str, Any]] = {
     "cleanrl": dict(
+        total_timesteps=1_000_000,
         layer_norm=False,
         policy_lr=3e-4,
         learning_starts=5_000,
@@ -120,7 +121,13 @@ PRESETS: dict[str, dict[str, Any]] = {
         updates_per_step=0.5,
         tau=0.02,
     ),
-    "gpu": dict(num_envs=32, batch_size=1_024, updates_per_step=0.25, updates_per_call=8),
+    "gpu": dict(
+        total_timesteps=1_000_000,
+        num_envs=32,
+        batch_size=1_024,
+        updates_per_step=0.25,
+        updates_per_call=8,
+    ),
 }
 MIN_LOG_STD, MAX_LOG_STD = -5, 2
 

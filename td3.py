@@ -28,7 +28,7 @@ class Args(frugalrl.OffPolicyArgs):
 
     env_id: str = "HalfCheetah-v4"
     """the environment: an envpool or Gymnasium id, or module:Class for your own"""
-    total_timesteps: Count = 1_000_000
+    total_timesteps: Count = 100_000
     """steps to train for"""
     learning_rate: Positive = 1e-3
     """Adam's learning rate"""
@@ -92,6 +92,7 @@ class Args(frugalrl.OffPolicyArgs):
 
 PRESETS: dict[str, dict[str, Any]] = {
     "cleanrl": dict(
+        total_timesteps=1_000_000,
         layer_norm=False,
         learning_rate=3e-4,
         learning_starts=25_000,
@@ -100,7 +101,13 @@ PRESETS: dict[str, dict[str, Any]] = {
         normalize_obs=False,
         normalize_rewards=False,
     ),
-    "gpu": dict(num_envs=32, batch_size=1_024, updates_per_step=0.25, updates_per_call=8),
+    "gpu": dict(
+        total_timesteps=1_000_000,
+        num_envs=32,
+        batch_size=1_024,
+        updates_per_step=0.25,
+        updates_per_call=8,
+    ),
 }
 
 

@@ -31,7 +31,7 @@ class Args(frugalrl.OffPolicyArgs):
 
     env_id: str = "HalfCheetah-v4"
     """the environment: an envpool or Gymnasium id, or module:Class for your own"""
-    total_timesteps: Count = 1_000_000
+    total_timesteps: Count = 100_000
     """steps to train for"""
     learning_rate: Positive = 3e-4
     """Adam's learning rate for the encoder, the critics and the actor"""
@@ -99,6 +99,7 @@ class Args(frugalrl.OffPolicyArgs):
 
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": dict(
+        total_timesteps=1_000_000,
         loss="huber",
         learning_starts=25_000,
         max_hold=1,
