@@ -78,8 +78,8 @@ class Args(frugalrl.OffPolicyArgs):
     """exploration noise: Gaussian and held, or an Ornstein-Uhlenbeck process"""
     ou_theta: Fraction = 0.15
     """the share of the Ornstein-Uhlenbeck noise that fades at each step"""
-    max_hold: Annotated[Count, frugalrl.Formerly(1)] = 32
-    """hold each random action or noise for k steps, with P(k) like 1/k², and k at most this"""
+    max_hold: Annotated[Count | None, frugalrl.Formerly(1)] = None
+    """the most steps that noise is held; by default 32 for an action of one number, and else 1"""
     exploration_spread: Positive = 1.0
     """the last Ray actor's noise, as a multiple of the first's; a geometric ladder between"""
 
@@ -351,8 +351,12 @@ def init_actor(args: Args, envs: Envs) -> Actor:
 
 def hold_noise(args: Args, actor: Actor, fresh: np.ndarray) -> np.ndarray:
     """Noise that changes at each step cancels itself out, and explores only what is near."""
+    # Robots with several joints fall over under held noise, and learn to move on their backs.
+    max_hold = args.max_hold or (32 if fresh.shape[1] == 1 else 1)
+    if max_hold == 1:
+        return fresh
     is_over = actor.steps_left == 0
-    steps = actor.rng.zipf(2, len(fresh)).clip(max=args.max_hold) if args.max_hold > 1 else 1
+    steps = actor.rng.zipf(2, len(fresh)).clip(max=max_hold)  # P(k) is like 1/k²
     actor.steps_left = np.where(is_over, steps, actor.steps_left) - 1
     actor.noise = np.where(is_over[:, None], fresh, actor.noise)
     return actor.noise
