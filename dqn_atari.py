@@ -451,11 +451,33 @@ def epsilon_greedy(q: jax.Array, key: jax.Array, epsilon: float) -> tuple[jax.Ar
     return jnp.where(explores, random_actions, q.argmax(axis=1)), explores
 
 
-@partial(jax.jit, static_argnames=("args", "sample"))
+@jax.jit
+def explore(model: Model, obs: Any, key: jax.Array, epsilon: float, step: int) -> jax.Array:
+    actions, _ = epsilon_greedy(model.q_values(obs), jax.random.fold_in(key, step), epsilon)
+    return actions
+
+
+@jax.jit
+def explore_far(
+    model: Model, obs: Any, key: jax.Array, epsilon: float, step: int, held: Any
+) -> Any:
+    """Epsilon-z-greedy (Dabney et al. 2021). `held` and the result are actions and steps left."""
+    last_actions, steps_left = held
+    action_key, steps_key = jax.random.split(jax.random.fold_in(key, step))
+    q = model.q_values(obs)
+    actions, explores = epsilon_greedy(q, action_key, epsilon)
+    longest = jnp.maximum(model.network.args.max_hold * epsilon, 1)
+    steps = jnp.minimum(1 / jax.random.uniform(steps_key, (len(q),)), longest)  # P(k) is like 1/k²
+    steps = jnp.where(explores, steps.astype(int), 1)
+    holds = (steps_left > 0) & (q[jnp.arange(len(q)), last_actions] > -jnp.inf)
+    return jnp.where(holds, last_actions, actions), jnp.where(holds, steps_left, steps) - 1
+
+
 def policy(args: Args, model: Model, obs: Any, key: jax.Array, sample: bool = True) -> jax.Array:
     """Actions in an evaluation, or in a loaded agent."""
-    actions, _ = epsilon_greedy(model.q_values(obs), key, args.end_e if sample else 0)
-    return actions
+    if sample:
+        return explore(model, obs, key, args.end_e, 0)
+    return jax.jit(Model.q_values)(model, obs).argmax(axis=1)
 
 
 def linear_schedule(start: float, end: float, duration: float, step: int) -> float:
@@ -481,28 +503,6 @@ class Actor:
 def init_actor(args: Args, envs: Envs) -> Actor:
     key = jax.random.fold_in(jax.random.key(args.seed), 1)
     return Actor(key=key, rewards_seen=set(), steps_left=jnp.zeros(envs.num_envs, int))
-
-
-@jax.jit
-def explore(model: Model, obs: Any, key: jax.Array, epsilon: float, step: int) -> jax.Array:
-    actions, _ = epsilon_greedy(model.q_values(obs), jax.random.fold_in(key, step), epsilon)
-    return actions
-
-
-@jax.jit
-def explore_far(
-    model: Model, obs: Any, key: jax.Array, epsilon: float, step: int, held: Any
-) -> Any:
-    """Epsilon-z-greedy (Dabney et al. 2021). `held` and the result are actions and steps left."""
-    last_actions, steps_left = held
-    action_key, steps_key = jax.random.split(jax.random.fold_in(key, step))
-    q = model.q_values(obs)
-    actions, explores = epsilon_greedy(q, action_key, epsilon)
-    longest = jnp.maximum(model.network.args.max_hold * epsilon, 1)
-    steps = jnp.minimum(1 / jax.random.uniform(steps_key, (len(q),)), longest)  # P(k) is like 1/k²
-    steps = jnp.where(explores, steps.astype(int), 1)
-    holds = (steps_left > 0) & (q[jnp.arange(len(q)), last_actions] > -jnp.inf)
-    return jnp.where(holds, last_actions, actions), jnp.where(holds, steps_left, steps) - 1
 
 
 def collect(args: Args, envs: Envs, model: Model, actor: Actor, step: int) -> Step:
