@@ -31,8 +31,14 @@ from frugalrl import serialize
 PICTURES = "--conv-channels 4 --conv-kernels 4 --conv-strides 4 --hidden-sizes 16"
 OFF_POLICY = "--hidden-sizes 16 --num-envs 8 --batch-size 8 --learning-starts 64"
 SMALL = {
-    dqn: f"{PICTURES} --mlp-sizes 16 --learning-starts 64 --end-e 0.3",
-    ppo: f"{PICTURES} --mlp-sizes 16 --num-envs 4 --num-steps 16 --update-epochs 1",
+    dqn: (
+        f"{PICTURES} --mlp-sizes 16 --learning-starts 64 --end-e 0.3 --batch-size 32 "
+        "--train-frequency 8"
+    ),
+    ppo: (
+        f"{PICTURES} --mlp-sizes 16 --num-envs 4 --num-steps 16 --num-minibatches 4 "
+        "--update-epochs 1"
+    ),
     a3c: f"{PICTURES} --bonus-beta 0 --num-workers 1",
     ppo_continuous: "--hidden-sizes 16 --num-envs 8 --batch-size 64 --update-epochs 1",
     sbeed: f"{OFF_POLICY} --n-step 2 --updates-per-step 0.25",
