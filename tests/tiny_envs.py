@@ -168,20 +168,20 @@ class Single(Const):
 class Aim(gym.Env):
     """Episodes of one step. The observation says where between its bounds the best action is."""
 
-    def __init__(self, offset=0.0, low=(0, -5), high=(1, 15)):
-        self.offset, self.observation_space = offset, Box(offset - 1, offset + 1, (1,), np.float64)
+    def __init__(self, low=(0, -5), high=(1, 15)):
+        self.observation_space = Box(-1, 1, (1,), np.float64)
         self.action_space = Box(np.array(low, float), np.array(high, float), dtype=np.float64)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.share = self.np_random.uniform(0.2, 0.8)
-        return np.array([self.offset + 2 * self.share - 1]), {}
+        return np.array([2 * self.share - 1]), {}
 
     def step(self, action):
         space = self.action_space
         assert space.contains(action)
         shares = (action - space.low) / (space.high - space.low)
-        return np.array([self.offset]), -10 * np.mean((shares - self.share) ** 2), True, False, {}
+        return np.zeros(1), -10 * np.mean((shares - self.share) ** 2), True, False, {}
 
 
 class Luck(gym.Env):
@@ -242,7 +242,6 @@ def continuous(entry_point):
 
 
 gym.register("Aim-v0", Aim, disable_env_checker=True)
-gym.register("FarAim-v0", Aim, kwargs={"offset": 100.0}, disable_env_checker=True)
 gym.register(
     "GridAim-v0",
     Aim,

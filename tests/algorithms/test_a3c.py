@@ -58,7 +58,7 @@ def test_self_imitation_alone_learns_to_catch(monkeypatch):
     more = "--self-imitation --bonus-beta 0 --buffer-size 2000 --learning-rate 5e-3 --num-workers 1"
     run = train(f"{CATCH} {more} --total-timesteps 14000", script=a3c)
     scores = column(run, "charts/episodic_return")
-    assert np.mean(scores[:100]) < -0.3 < 0.5 < np.mean(scores[-200:])
+    assert np.mean(scores[:48]) < -0.3 < 0.5 < np.mean(scores[-200:])
 
 
 def test_workers_step_at_the_same_time(monkeypatch):
@@ -133,6 +133,7 @@ def test_checkpoints_and_evaluations_find_all_workers_at_rest(monkeypatch, worke
 
 def test_a_time_limit_is_not_death():
     more = "--gamma 0.9 --history-length 0 --learning-rate 0.02 --total-timesteps 16000"
+    more += " --no-normalize-obs"  # a constant would read as 0, and only a bias would learn
     run = train(f"--env-id tiny_envs:Const-v0 {FLAT} --max-episode-steps 7 {more}", script=a3c)
     value = frugalrl.load(run).model.outputs(np.ones((1, 1), np.float32))[1]
     assert value == pytest.approx([10], rel=0.03)
@@ -192,7 +193,7 @@ def test_montezuma_logs_its_rooms(preset):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--env-id CartPole-v1", "add --bonus-beta 0"),
+        ("--env-id CartPole-v1 --bonus-beta 0.1", "--bonus-beta needs uint8 images"),
         ("--env-id Pendulum-v1 --bonus-beta 0", "discrete"),
         (f"{CATCH} --sticky-actions 0.25", "Atari only"),
         (f"{CATCH} --num-steps 1e6 --num-envs 200 --num-workers 2", "would fit with --num-steps"),

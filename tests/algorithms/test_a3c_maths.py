@@ -168,7 +168,7 @@ def test_the_loss_and_its_gradient_by_hand():
     batch = a3c.Batch(None, np.array([1, 0, 0]), np.array([3.0, 1.0, 0.0]), np.array([1.0, 1, 0]))
     args = parse("--ent-coef 0.1 --vf-coef 0.5", a3c)
     (loss, parts), (_, by_values) = jax.value_and_grad(a3c.a3c_loss, has_aux=True)(
-        (logits, values), args, SimpleNamespace(replace=model), batch
+        (logits, values), args, SimpleNamespace(replace=model, reward_unit=1), batch
     )
     policy_loss, entropy = -2 * math.log(0.75) + math.log(0.5), 0.562335 + 0.693147
     assert parts == pytest.approx(
@@ -186,8 +186,8 @@ def test_the_shared_rmsprop_and_the_pixel_statistics_by_hand():
     spec = Spec(ArraySpec((1,)), obs[0, :1], ArraySpec((), np.int32), 2, None)
     first = a3c.init_state(args, spec)
     grads = jax.tree.map(lambda x: np.full_like(x, 3), first.model.params)
-    second = a3c.update(args, first, grads, obs[0])
-    third = a3c.update(args, second, grads, obs[1])
+    second = a3c.update(args, first, grads, obs[0], np.zeros(2))
+    third = a3c.update(args, second, grads, obs[1], np.zeros(2))
     assert [state.updates for state in (first, second, third)] == [0, 1, 2]
     model = third.model
     change = -0.1 * 3 / math.sqrt(0.09 + 0.1) - 0.05 * 3 / math.sqrt(0.99 * 0.09 + 0.09 + 0.1)
@@ -248,7 +248,7 @@ def test_the_imitation_loss_and_its_gradient_by_hand():
     batch = SimpleNamespace(obs=None, actions=np.array([1, 0, 0]), rewards=np.array([1.5, 9, 6]))
     args = parse("--imitation-vf-coef 0.1", a3c)
     (by_logits, by_values), advantages = jax.grad(a3c.imitation_loss, has_aux=True)(
-        (logits, values), args, SimpleNamespace(replace=model), batch
+        (logits, values), args, SimpleNamespace(replace=model, reward_unit=1), batch
     )
     assert advantages.tolist() == [0.5, 1, 0]
     np.testing.assert_allclose(by_logits, [[0.125, -0.125], [-0.5, 0.5], [0, 0]], atol=1e-6)

@@ -18,6 +18,7 @@ from replay import Batch
 
 ONES = np.ones((2, 1), np.float32)
 SPEC = Spec(ArraySpec((1,)), ONES[:1], ArraySpec((1,)), 1, np.array([[-1.0], [1.0]]))
+RAW = dict(normalize_obs=False, normalize_rewards=False)
 BATCH = Batch(
     obs=ONES,
     actions=np.array([[0.5], [-0.5]], np.float32),
@@ -40,7 +41,7 @@ def by_hand(script, flags=""):
 
     The actor gives 0.5, its target -0.5. SAC's has the mean 0 and the log deviation -1.5.
     """
-    args = script.Args(hidden_sizes=(), batch_size=2, **dict(flags))
+    args = script.Args(hidden_sizes=(), batch_size=2, **RAW, **dict(flags))
     state = script.init_state(args, SPEC)
     critics = linear(([[1], [2]], [0]), ([[0], [4]], [0]))
     critics = linear(([[1], [2]], [0])) if script is ddpg else critics
@@ -153,7 +154,7 @@ def test_one_call_equals_its_updates_one_by_one_and_the_actor_is_delayed(script)
 
 @pytest.mark.parametrize(("kind", "correlation"), [("gaussian", 0), ("ou", 0.85)])
 def test_ddpg_noise(kind, correlation):
-    args = parse(f"--env-id HalfCheetah-v4 --num-envs 16 --learning-starts 0 --noise {kind}", ddpg)
+    args = parse(f"--preset cleanrl --num-envs 16 --learning-starts 0 --noise {kind}", ddpg)
     model = SimpleNamespace(actions=lambda obs: 0.0)
     with ddpg.make_envs(args, num_envs=16, seed=1) as envs:
         actor = ddpg.init_actor(args, envs)

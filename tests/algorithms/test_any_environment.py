@@ -32,9 +32,12 @@ SMALL = {
     dqn: (
         "--mlp-sizes 32 --hidden-sizes 32 --conv-channels 4 8 --conv-kernels 4 3 "
         "--conv-strides 4 2 --learning-starts 200 --exploration-steps 1000 --learning-rate 3e-3 "
-        "--gamma 0 --n-step 1"
+        "--gamma 0 --n-step 1 --batch-size 32 --train-frequency 8 --end-e 0.005"
     ),
-    a3c: "--hidden-sizes 32 --bonus-beta 0 --gamma 0 --learning-rate 5e-3 --num-workers 1",
+    a3c: (
+        "--hidden-sizes 32 --bonus-beta 0 --gamma 0 --learning-rate 5e-3 --num-workers 1 "
+        "--num-envs 8 --num-steps 5"
+    ),
     **dict.fromkeys(
         [ddpg, td3, sac], "--hidden-sizes --num-envs 8 --batch-size 8 --learning-starts 64"
     ),
@@ -99,7 +102,8 @@ def test_every_input_reaches_the_output(script, preset, shape):
         spec = envs.describe()
     shapes = jax.eval_shape(lambda: script.init_state(args, spec).model)
     params = jax.tree.map(lambda x: np.full(x.shape, 0.1, np.float32), shapes.params)
-    output = jax.jit(jax.grad(lambda x: shapes.network.apply(params, x)[0].sum()))
+    inputs = spec.layout.inputs
+    output = jax.jit(jax.grad(lambda x: shapes.network.apply(params, inputs(x))[0].sum()))
     assert (output(spec.first_obs) > 0).all()
     assert params["params"]["Conv_0"]["kernel"].shape[2] == (*shape, 1)[2]
 

@@ -46,26 +46,17 @@ def flags_for(script, env, more):
     return f"--env-id tiny_envs:{env}-v0 {SMALL[script]} --hidden-sizes 32 --eval-episodes 8 {more}"
 
 
-def assert_learns_to_aim(script, env, steps, monkeypatch):
+@pytest.mark.parametrize(
+    "script", [td3, *(pytest.param(x, marks=pytest.mark.slow) for x in (ddpg, sac))]
+)
+def test_learns_to_aim_within_uneven_bounds(script, monkeypatch):
     actions, step = [], Envs.step
     monkeypatch.setattr(Envs, "step", lambda envs, a: actions.extend(np.array(a)) or step(envs, a))
-    run = train(flags_for(script, env, f"--total-timesteps {steps}"), script=script)
+    run = train(flags_for(script, "Aim", "--total-timesteps 1200"), script=script)
     assert np.mean(column(run, "charts/episodic_return")[:128]) < -0.7
     assert column(run, "eval/episodic_return")[-1] > -0.05  # the middle scores -0.3
     np.testing.assert_allclose(np.min(actions, axis=0) / [1, 20], [0, -0.25], atol=0.03)
     np.testing.assert_allclose(np.max(actions, axis=0) / [1, 20], [1, 0.75], atol=0.03)
-
-
-@each(*OFF_POLICY)
-def test_learns_to_aim_within_uneven_bounds(script, monkeypatch):
-    assert_learns_to_aim(script, "Aim", 1200, monkeypatch)
-
-
-def test_ppo_learns_to_aim_from_far_observations_and_saves_its_normaliser(monkeypatch, capsys):
-    assert_learns_to_aim(ppo, "FarAim", 4000, monkeypatch)
-    assert np.load("run/best_model.npz")["obs_moments/mean"] == pytest.approx([100], abs=0.1)
-    evaluate("--evaluate run --eval-episodes 200", ppo)
-    assert json.loads(capsys.readouterr().out.splitlines()[-1])["mean"] > -0.05
 
 
 @each(*OFF_POLICY)

@@ -10,7 +10,11 @@ from jax.flatten_util import ravel_pytree
 import dqn_atari
 from replay import Replay
 
-QUICK = "--learning-rate 2e-3 --train-frequency 2 --target-network-frequency 50"
+QUICK = (
+    "--learning-rate 2e-3 --train-frequency 2 --target-network-frequency 50 --batch-size 32 "
+    "--gamma 0.99 --end-e 0.005"
+)
+PRIORITIZED = f"{CATCH} --prioritized-replay --total-timesteps 400 --train-frequency 8"
 
 
 @pytest.mark.parametrize(
@@ -22,10 +26,12 @@ QUICK = "--learning-rate 2e-3 --train-frequency 2 --target-network-frequency 50"
 )
 def test_a_time_limit_is_not_death(flags, value):
     more = "--learning-rate 1e-2 --target-network-frequency 24 --total-timesteps 1600"
+    more += " --no-normalize-obs"  # a constant would read as 0, and only a bias would learn
     run = train(f"{flags} {TINY} {QUICK} {more} --gamma 0.9 --log-interval 200")
     assert column(run, "losses/q_values")[-1] == pytest.approx(value, rel=0.03)
 
 
+@pytest.mark.slow
 def test_learns_catch_from_pixels():
     more = "--total-timesteps 3e3 --exploration-steps 1500 --eval-episodes 50"
     run = train(f"{CATCH} {QUICK} {more}")
@@ -94,7 +100,7 @@ def test_no_batch_joins_two_episodes_and_every_episode_is_logged(monkeypatch):
     spy_on_update(monkeypatch, lambda batch, _: batches.append(batch))
     run = train(
         f"--env-id tiny_envs:Counter-v0 {TINY} --num-envs 4 --total-timesteps 600 --n-step 2 "
-        "--learning-starts 0 --buffer-size 50 --mlp-sizes --eval-episodes 0"
+        "--learning-starts 0 --buffer-size 50 --mlp-sizes --eval-episodes 0 --train-frequency 8"
     )
     assert column(run, "charts/episodic_length") == [3] * 200
     assert len(batches) == 75
@@ -117,14 +123,14 @@ def test_each_batch_gets_its_own_errors_as_priorities(monkeypatch):
 
     spy_on_update(monkeypatch, watched_update)
     monkeypatch.setattr(Replay, "update_priorities", watched_store)
-    train(f"{CATCH} --prioritized-replay --total-timesteps 400 --eval-interval 0")
+    train(f"{PRIORITIZED} --eval-interval 0")
     assert len(computed) == 25
     assert stored == computed[:-1]  # the run ends before the last ones are needed
 
 
 def test_a_seed_fixes_the_run_and_bookkeeping_does_not_change_it():
     def digest(name, flags):
-        run = train(f"{CATCH} --prioritized-replay --total-timesteps 400 {flags}", name)
+        run = train(f"{PRIORITIZED} {flags}", name)
         return summary(run)["state_digest"]
 
     first = digest("first", "--seed 1")

@@ -10,13 +10,12 @@ from helpers import parse
 
 import a3c_pseudocount
 import dqn_atari as dqn
-from frugalrl import ArraySpec, Spec
+from frugalrl import ArraySpec, Inputs, Spec
 from frugalrl.envs.observations import spec_by_shape
 from replay import Batch, Replay
 
-TABLE = (
-    "--mlp-sizes --no-dueling"  # no hidden layer: with one-hot states, the kernel is the Q table
-)
+# No hidden layer: with one-hot states, the kernel is the Q table.
+TABLE = "--mlp-sizes --no-dueling --no-normalize-obs"
 SMALL = (
     "--mlp-sizes 8 --conv-channels 2 --conv-kernels 4 --conv-strides 4 --hidden-sizes 8 "
     "--batch-size 4"
@@ -67,7 +66,7 @@ def test_loss_and_td_errors(flags, errors, loss):
     args = parse(f"{TABLE} {flags}")
     _, td_errors, metrics = dqn.update(args, table_state(args), BATCH)
     assert td_errors.tolist() == errors
-    assert metrics == {"losses/td_loss": loss, "losses/q_values": 1.5}
+    assert metrics == {"losses/td_loss": loss, "losses/q_values": 1.5, "charts/reward_scale": 1}
 
 
 @pytest.mark.parametrize(("norm", "shrink"), [(0, 1), (1, (2 * (4**2 + 0.25**2)) ** -0.5)])
@@ -140,7 +139,7 @@ def test_many_updates_in_a_call_are_those_of_single_calls(shape, count):
 def test_bfloat16_is_for_the_hidden_layers_alone(script):
     args, obs = parse("--bfloat16", script), np.zeros((1, 4, 84, 84), np.uint8)
     model = jax.eval_shape(lambda: script.init_state(args, spec_of(obs, 6))).model
-    traced = jax.make_jaxpr(model.network.apply)(model.params, obs.astype(np.float32))
+    traced = jax.make_jaxpr(model.network.apply)(model.params, model.layout.inputs(obs))
     layers = [e for e in traced.eqns if e.primitive.name in ("conv_general_dilated", "dot_general")]
     types = [str(layer.invars[0].aval.dtype) for layer in layers]
     assert types == ["bfloat16"] * (len(args.conv_channels) + 1) + ["float32"] * 2
@@ -155,7 +154,7 @@ def test_target_moves_by_tau(tau, moved):
 
 def test_dueling_adds_centred_advantages_to_the_value():
     params = {"params": {"Dense_0": dense([[1, 3], [0, 8]]), "Dense_1": dense([[10], [20]])}}
-    q = dqn.QNetwork(parse("--mlp-sizes"), spec_of(STATES, 2).layout, 2).apply(params, STATES)
+    q = dqn.QNetwork(parse("--mlp-sizes"), 2).apply(params, Inputs([], [], STATES))
     assert q.tolist() == [[9, 11], [16, 24]]
 
 
@@ -181,10 +180,10 @@ def test_every_picture_layout_keeps_its_pixels_in_place(shape):
 
 def test_policy_explores_with_chance_epsilon_and_anew_each_step():
     model, obs, key = table_state(parse(TABLE)).model, STATES[[0] * 4000], jax.random.key(0)
-    assert dqn.epsilon_greedy(model, obs, key, 0.0, 0).mean() == 1
-    assert dqn.epsilon_greedy(model, obs, key, 0.5, 0).mean() == pytest.approx(0.75, abs=0.02)
-    first, second = (dqn.epsilon_greedy(model, obs, key, 1.0, step) for step in (1, 2))
-    assert (first != second).any()
+    actions = partial(dqn.explore, model, obs, key)
+    assert actions(0.0, 0).mean() == 1
+    assert actions(0.5, 0).mean() == pytest.approx(0.75, abs=0.02)
+    assert (actions(1.0, 1) != actions(1.0, 2)).any()
 
 
 @pytest.mark.parametrize("flags", ["--exploration-steps 100", "--exploration-fraction 0.1"])
@@ -193,17 +192,20 @@ def test_epsilon_falls_in_a_line(flags):
     assert [dqn.epsilon_at(args, t) for t in (0, 50, 100, 900)] == pytest.approx([1, 0.6, 0.2, 0.2])
 
 
-def test_cleanrl_preset_has_cleanrls_settings_and_network():
-    args = parse("--preset cleanrl")
+@pytest.mark.parametrize("env_id", ["BreakoutNoFrameskip-v4", "tiny_envs:Catch-v0"])
+def test_cleanrl_preset_has_cleanrls_settings_and_network(env_id):
+    args = parse(f"--preset cleanrl --env-id {env_id}")
     expected = dict(
         total_timesteps=10**7, learning_rate=1e-4, num_envs=1, buffer_size=10**6, gamma=0.99, tau=1,
         target_network_frequency=1000, batch_size=32, start_e=1, end_e=0.01, train_frequency=4,
         exploration_fraction=0.1, learning_starts=80_000, n_step=1, loss="mse", adam_eps=1e-8,
         max_grad_norm=0, double_q=False, prioritized_replay=False, normalize_pixels=False,
-        activation="relu", episodic_life=True,
+        activation="relu", episodic_life=True, anneal_steps=0, max_hold=1, clip_rewards="always",
+        normalize_obs=False, normalize_rewards=False,
     )  # fmt: skip
     assert {name: getattr(args, name) for name in expected} == expected
     spec = spec_of(np.zeros((1, 4, 84, 84), np.uint8), 6)
     state = jax.eval_shape(lambda: dqn.init_state(args, spec))
     layers = [8 * 8 * 4 * 32 + 32, 4 * 4 * 32 * 64 + 64, 3 * 3 * 64 * 64 + 64, 3137 * 512, 513 * 6]
     assert sum(leaf.size for leaf in jax.tree.leaves(state.model.params)) == sum(layers)
+    assert state.model.obs_moments is state.model.reward_scale is None

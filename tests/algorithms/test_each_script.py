@@ -35,33 +35,24 @@ each_case = pytest.mark.parametrize("case", CASES, scope="module")
 
 BATCH = ["obs", "actions", "rewards", "discounts", "next_obs", "weights"]
 ROLLOUT = ["obs", "actions", "rewards", "next_obs", "terminated", "starts", "progress"]
-SEQUENCES = [
-    "obs",
-    "actions",
-    "rewards",
-    "mask",
-    "terminated",
-    "progress",
-    "vectors for the moments",
-]
+SEQUENCES = ["obs", "actions", "rewards", "mask", "terminated", "progress"]
 ACTING = ["obs", "carry", "starts", "noise"]
+# A3C moves its statistics twice: for the reward scale of a worker's gradient, and in the update.
+STATISTICS = [*["a vector"] * 3, "rewards", "obs for the statistics", "rewards"]
 OBSERVATIONS = {"obs", "next_obs", "last obs", "obs for the statistics"}  # an array for each part
 # What each step of the environments sends to the device, and what each call of the update sends.
 SENT = {
     "dqn": (["obs", "epsilon", "step"], BATCH),
     # It acts once more at the end of a rollout, for the last value.
     "ppo": (ACTING, [*ACTING, *ppo.Transition._fields, "progress"]),
-    "a3c": (
-        ["obs"],
-        ["last obs", "obs", "actions", "returns", "weights", "obs for the statistics"],
-    ),
+    "a3c": (["obs"], ["last obs", "obs", "actions", "returns", "weights", *STATISTICS]),
     "ppo_continuous": (["obs", "noise"], ROLLOUT),
     "ddpg": (["obs"], BATCH),
     "td3": (["obs"], BATCH),
     "sac": (["obs", "noise"], BATCH),
     "sbeed": (["obs", "noise"], SEQUENCES),
     "rainbow": (["obs", "epsilon", "step"], BATCH),
-    "td7": (["obs"], BATCH[:-1]),
+    "td7": (["obs"], BATCH),
 }
 
 

@@ -21,7 +21,8 @@ from frugalrl import UsageError
 
 SMALL = (
     "--mlp-sizes 16 --memory-size 16 --hidden-sizes 16 --conv-channels 4 --conv-kernels 8 "
-    "--conv-strides 8 --num-envs 8 --num-steps 16 --num-minibatches 2 --learning-rate 1e-2"
+    "--conv-strides 8 --num-envs 8 --num-steps 16 --num-minibatches 2 --learning-rate 1e-2 "
+    "--update-epochs 4"
 )
 
 
@@ -93,4 +94,4 @@ def test_each_ppo_names_the_other_and_sizes_must_divide():
     with pytest.raises(UsageError, match=r" ppo\.py takes these"):
         train("--env-id CartPole-v1", script=ppo_continuous)
     with pytest.raises(UsageError, match="--num-minibatches 4 does not divide --num-envs 6"):
-        parse("--num-envs 6 --recurrent", ppo)
+        parse("--num-envs 6 --num-minibatches 4 --recurrent", ppo)

@@ -49,7 +49,7 @@ def samples_of(masks, actions, old_chances, advantages, returns):
 @pytest.mark.parametrize(("flags", "value_loss"), [("", 1.25), ("--clip-vloss", 2.21)])
 def test_the_loss_and_the_masked_entropy(flags, value_loss):
     """The chances are 1/4 and 3/4 in the first row. In the second, 1/2 and 1/2."""
-    args, model = with_outputs([0, LOG_3, 0], f"--no-norm-adv {flags}", value=1.0)
+    args, model = with_outputs([0, LOG_3, 0], f"--no-norm-adv --ent-coef 0.01 {flags}", value=1.0)
     samples = samples_of([[1, 1, 0], [1, 0, 1]], [[1], [2]], [0.5, 0.25], [2, -1], [3, 0])
     loss, metrics = ppo.ppo_loss(model.params, args, model, samples)
     policy_loss = -(1.2 * 2 + 2 * -1) / 2  # only the ratio that gains is clipped
@@ -98,9 +98,9 @@ def test_advantages_end_at_death_and_bootstrap_at_a_time_limit_and_at_the_end():
     assert found.tolist() == [[1 + 0.25 * 3, 0, 3], [3, 3, 3]]
 
 
-def test_running_moments_are_those_of_all_rows():
+def test_pixel_statistics_are_those_of_all_rows():
     rows = np.random.default_rng(0).normal(3, 2, (10, 2)).astype(np.float32)
-    moments = ppo.RunningMeanStd({"x": rows[:1]}, {"x": np.zeros((1, 2))}, jnp.zeros(()))
+    moments = ppo.PixelStatistics({"x": rows[:1]}, {"x": np.zeros((1, 2))}, jnp.zeros(()))
     moments = moments.including({"x": rows[:3]}).including({"x": rows[3:]})
     np.testing.assert_allclose(moments.mean["x"][0], rows.mean(axis=0), 1e-5)
     np.testing.assert_allclose(moments.var["x"][0], rows.var(axis=0), 1e-5)

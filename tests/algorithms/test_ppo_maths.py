@@ -126,16 +126,6 @@ def test_weight_decay_spares_the_biases():
     assert (change["kernel"].item(), change["bias"].item()) == pytest.approx((-0.5, 0), rel=1e-4)
 
 
-def test_moments_in_parts_equal_those_of_the_whole():
-    rows = np.random.default_rng(0).normal(5, 3, (100, 2)).astype(np.float32)
-    moments = (
-        ppo.RunningMeanStd(jnp.zeros(2), jnp.ones(2), jnp.zeros(()))
-        .including(rows[:7])
-        .including(rows[7:])
-    )
-    np.testing.assert_allclose([moments.mean, moments.var], [rows.mean(0), rows.var(0)], rtol=1e-5)
-
-
 def test_rewards_are_divided_by_the_deviation_of_their_discounted_sums():
     settings = args("--gamma 0.5 --reward-scale 3")
     state = ppo.State(
@@ -158,7 +148,7 @@ def test_a_bounded_mean_ends_at_the_bounds(flags, mean):
 
 
 def test_learning_rate():
-    assert ppo.learning_rate_at(args(), 0.5) == pytest.approx(2e-4)
+    assert ppo.learning_rate_at(args(), 0.5) == pytest.approx((3e-4 + 0.05 * 3e-4) / 2)
     assert ppo.learning_rate_at(args("--preset cleanrl"), 0.75) == pytest.approx(0.75e-4)
     assert ppo.learning_rate_at(args("--no-anneal-lr"), 0.5) == 3e-4
 

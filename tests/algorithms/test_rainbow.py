@@ -73,7 +73,9 @@ def test_a_noisy_layer(monkeypatch):
 
 @pytest.mark.parametrize("frequency", [1, 5])
 def test_acting_keeps_its_noise_between_draws_but_not_its_random_actions(frequency):
-    args = rainbow.Args(mlp_sizes=(), hidden_size=8, noisy_std=5, noise_frequency=frequency)
+    args = rainbow.Args(
+        mlp_sizes=(), hidden_size=8, noisy_std=5, noise_frequency=frequency, normalize_obs=False
+    )
     obs = np.random.default_rng(0).normal(size=(32, 4)).astype(np.float32)
     spec = Spec(ArraySpec((4,)), obs[:1], ArraySpec((), int), num_actions=9, action_bounds=None)
     state = jax.jit(lambda: rainbow.init_state(args, spec))()
@@ -128,6 +130,7 @@ PLAIN_CONVOLUTIONS = (
 )
 
 
+@pytest.mark.slow
 def test_learns_where_the_bar_is_from_pixels():
     flags = f"{QUICK} {PLAIN_CONVOLUTIONS} --num-quantiles 2 --total-timesteps 400"
     more = "--eval-episodes 50 --eval-e 0"

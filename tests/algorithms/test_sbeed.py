@@ -35,10 +35,15 @@ def linear(weights, biases):
     return {"params": {"Dense_0": layer}}
 
 
+def reading_raw(model):
+    """With statistics that leave an observation as it is."""
+    return model.replace(obs_moments=sbeed.RunningMeanStd(jnp.zeros(1), jnp.ones(1), jnp.ones(())))
+
+
 def test_the_loss_by_hand():
     flags = dict(gamma=0.5, entropy_lambda=2.0, eta=0.25, n_step=2, value_scale=10.0)
     args = sbeed.Args(hidden_sizes=(), **flags)
-    model = sbeed.init_state(args, DISCRETE).model
+    model = reading_raw(sbeed.init_state(args, DISCRETE).model)
     params = (
         linear([[0, 0]], [0, math.log(3)]),  # the chances are 1/4 and 3/4
         linear([[0.1]], [0]),  # the value is the observation
@@ -58,7 +63,7 @@ def test_the_loss_by_hand():
 def test_the_lagged_policy_prices_each_step_by_its_log_ratio():
     flags = dict(gamma=0.5, entropy_lambda=1e-9, kl_weight=2.0, n_step=2)
     args = sbeed.Args(hidden_sizes=(), **flags)
-    model = sbeed.init_state(args, DISCRETE).model
+    model = reading_raw(sbeed.init_state(args, DISCRETE).model)
     params = linear([[0, 0]], [0, math.log(3)]), linear([[0]], [0]), linear([[0]] * 5, [0])
     even = linear([[0, 0]], [0, 0])
     rare, likely = -2 * math.log(1 / 2), -2 * math.log(3 / 2)
@@ -77,14 +82,16 @@ def test_the_lagged_policy_follows_by_its_rate():
 
 
 def test_the_gradients_are_those_of_the_saddle_point():
-    args = sbeed.Args(hidden_sizes=(3,), n_step=2, gamma=0.9, eta=0.7, value_scale=2.0)
+    args = sbeed.Args(
+        hidden_sizes=(3,), n_step=2, gamma=0.9, eta=0.7, value_scale=2.0, entropy_lambda=0.1
+    )
     rng = np.random.default_rng(0)
     batch = BATCH._replace(actions=rng.uniform(-1, 1, (3, 2, 1)).astype(np.float32))
     state = sbeed.init_state(args, CONTINUOUS)
     shapes = state.model.params, state.value_params, state.dual_params
     params = jax.tree.map(lambda x: rng.normal(0, 0.5, x.shape), shapes)
     grads, _ = jax.jit(jax.grad(sbeed.sbeed_loss, has_aux=True), static_argnums=1)(
-        params, args, state.model, batch
+        params, args, reading_raw(state.model), batch
     )
 
     def mlp(params, x):
@@ -138,7 +145,8 @@ def test_eta_1_finds_the_soft_optimal_values_and_eta_0_is_biased():
         flags = (
             f"--env-id tiny_envs:Luck-v0 {SMALL} --gamma 0.8 --entropy-lambda 1 --n-step 1 "
             "--value-scale 1 --policy-lr 1e-3 --value-lr 6e-3 --batch-size 256 "
-            f"--total-timesteps 2e4 --buffer-size 2e4 --eval-episodes 0 --eta {eta}"
+            f"--total-timesteps 2e4 --buffer-size 2e4 --eval-episodes 0 --eta {eta} "
+            "--no-normalize-rewards"  # so that lambda is in the task's units
         )
         args, obs = parse(flags, sbeed), np.array([[0], [1]], np.float32)
         saved = checkpoints(train(flags, f"eta-{eta}", sbeed))[0].path / "state.npz"
@@ -154,8 +162,9 @@ def test_eta_1_finds_the_soft_optimal_values_and_eta_0_is_biased():
     assert np.ptp(values) < 0.75 * np.ptp(exact)
 
 
+@pytest.mark.slow
 def test_learns_to_aim_within_uneven_bounds_and_plays_again(capsys):
-    more = "--total-timesteps 8000 --value-scale 1 --policy-lr 0.01"
+    more = "--total-timesteps 8000 --value-scale 1 --policy-lr 0.01 --entropy-lambda 0.1"
     run = train(f"--env-id tiny_envs:Aim-v0 {SMALL} {more}", script=sbeed)
     assert np.mean(column(run, "charts/episodic_return")[:128]) < -0.7
     evaluate(f"--evaluate {run} --eval-episodes 20", sbeed)

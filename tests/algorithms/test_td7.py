@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import column, evaluate, rows, summary, train
-from test_actor_critic_maths import BATCH, ONES, SPEC
+from helpers import column, evaluate, parse, rows, summary, train
+from test_actor_critic_maths import BATCH, ONES, RAW, SPEC
 
 import td7
 from replay import Replay
 
-ARGS = td7.Args(width=2, batch_size=2, updates_per_call=1)
+ARGS = td7.Args(width=2, batch_size=2, updates_per_call=1, **RAW)
 SMALL = "--width 16 --batch-size 32 --learning-starts 200 --learning-rate 3e-3"
 
 
@@ -86,7 +86,10 @@ def test_targets_come_from_the_target_networks_and_are_clipped(state, noise, val
 
 def test_the_critics_read_the_fixed_encoder_and_the_actor_follows_their_mean(state):
     batch = BATCH._replace(actions=0.5 * ONES)  # so the critics say 2 and 6
-    loss, _ = td7.critic_loss(state.q_params, state, batch, jnp.array([2.5, 6]))
+    targets, paper = jnp.array([2.5, 6]), parse("--preset paper", td7)
+    loss, _ = td7.critic_loss(state.q_params, ARGS, state, batch, targets)
+    assert loss == pytest.approx(((0.5**2 + 3.5**2) / 2 + 0.5 * (4**2 + 0) / 2) / 2)
+    loss, _ = td7.critic_loss(state.q_params, paper, state, batch, targets)  # with no weights
     assert loss == pytest.approx((0.5**2 / 2 + (3.5 - 0.5) + (4 - 0.5) + 0) / 2)
     loss, grads = jax.jit(jax.value_and_grad(td7.actor_loss))(state.params["actor"], state, batch)
     assert loss == pytest.approx(-4)
@@ -133,15 +136,21 @@ def test_new_transitions_get_the_highest_priority_that_is_held():
     assert replay._tree.get(np.arange(4)) == pytest.approx([2, 3, 3, 3])
 
 
-def test_values_outgrow_their_range_until_they_are_right():
+def test_values_outgrow_their_range_until_they_are_right(monkeypatch):
+    betas, batches = set(), Replay.batches
+    monkeypatch.setattr(
+        Replay, "batches", lambda *a, beta: betas.add(beta) or batches(*a, beta=beta)
+    )
     flags = "--gamma 0.8 --target-network-frequency 40 --total-timesteps 1400 --log-interval 100"
     flags += " --eval-episodes 0"
     run = train(f"--env-id tiny_envs:ContinuousConst-v0 {SMALL} {flags}", script=td7)
     assert column(run, "losses/qf1_values")[-1] == pytest.approx(5, rel=0.03)
     assert summary(run)["updates"] == 1190  # the last episode's would change nothing that is kept
+    assert betas == {1}  # so the weights undo the priorities in full
 
 
-@pytest.mark.parametrize("flags", ["", pytest.param("--no-keep-policy", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", ["", "--no-keep-policy"])
 def test_learns_to_aim(flags, capsys):
     flags += " --total-timesteps 1200 --eval-interval 200 --eval-episodes 20"
     run = train(f"--env-id tiny_envs:Aim-v0 {SMALL} {flags}", script=td7)
