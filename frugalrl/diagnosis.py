@@ -1,21 +1,32 @@
 """Why a run may not be learning: one line for each likely cause, once, with a flag to try."""
 
 import math
-import statistics
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box
 
 from frugalrl.args import flag, spelled
 from frugalrl.checkpoint import Progress
 from frugalrl.errors import warn
 
 EPISODES = 20  # the scores of the first so many are compared with those of the last
+FEWEST_EPISODES = 5  # so are these alone, as long episodes may be learned within the first 20
 PATIENCE = 500_000  # steps; a shorter run is judged from its half
 LEAST_ENTROPY = 0.02  # of discrete actions; one that has a probability of 0.997 leaves about this
 LEAST_CONTINUOUS_ENTROPY = -2.0  # for each dimension, which is a standard deviation of 0.03
 MOST_AT_BOUNDS = 0.6
 VALUE_MARGIN = 10  # times what typical rewards can add up to
 _VALUES = ("losses/q_values", "losses/qf1_values", "losses/values")
+_TO_EXPLORE = (
+    "exploration_fraction",  # where it is set, it takes the place of the next
+    "exploration_steps",
+    "ent_coef",
+    "entropy_lambda",
+    "learning_starts",
+)
 
 
 class Diagnosis:
@@ -36,6 +47,8 @@ class Diagnosis:
             first.append(score)
         if score != first[0]:
             self._rule_out("reward")
+        if not math.isfinite(score):  # no rise could be told
+            self._rule_out("reward", "entropy", "bounds")
 
     def check(self, row: Mapping[str, float]) -> None:
         progress, first = self._progress, self._progress.first_returns
@@ -53,36 +66,42 @@ class Diagnosis:
         if len(progress.recent_returns) < 2 * EPISODES or not first:
             return
         cause = f"no reward seen yet tells episodes apart, as all have scored {first[0]:g}"
-        to_explore = ["exploration_steps", "ent_coef", "entropy_lambda", "learning_starts"]
-        self._say("reward", cause, "larger", to_explore)
+        self._say("reward", cause, "larger", _TO_EXPLORE)
         if share > MOST_AT_BOUNDS:
             cause = f"scores have not risen, and {share:.0%} of actions are at their bounds"
             self._say("bounds", cause, "smaller", ["learning_rate", "policy_lr"])
         if (entropy := row.get("losses/entropy", math.inf)) < self._least_entropy():
             cause = f"scores have not risen, and the policy's entropy is gone, at {entropy:.2g}"
-            self._say("entropy", cause, "larger", ["ent_coef", "target_entropy"])
+            of_sac = "target_entropy" if getattr(self._args, "autotune", True) else "alpha"
+            self._say("entropy", cause, "larger", ["ent_coef", of_sac])
 
     def _check_values(self, row: Mapping[str, float]) -> None:
+        if not isinstance(gamma := getattr(self._args, "gamma", None), Real):
+            return
         value = max((row[name] for name in _VALUES if name in row), key=abs, default=0)
-        reward = row.get("charts/reward_scale", 1)
-        if not getattr(self._args, "normalize_rewards", False):  # their size is not known
+        reward = row.get("charts/reward_scale")
+        if reward is None or not getattr(self._args, "normalize_rewards", False):  # size unknown
             reward = max(map(abs, self._progress.recent_returns), default=math.inf) + 1
-        if abs(value) * (1 - getattr(self._args, "gamma", 1)) > VALUE_MARGIN * reward:
+        if abs(value) * (1 - float(gamma)) > VALUE_MARGIN * reward:
             cause = f"values are diverging: {value:.3g} is far more than the rewards add up to"
             self._say("values", cause, "smaller", ["learning_rate", "q_lr", "value_lr"])
 
     def _have_scores_risen(self) -> bool:
-        """By three standard errors, as luck seldom does."""
         first, recent = self._progress.first_returns, self._progress.recent_returns[EPISODES:]
         if len(first) < EPISODES or len(recent) < EPISODES:
             return False
-        error = math.sqrt(sum(statistics.variance(x) / len(x) for x in (first, recent)))
-        return statistics.fmean(recent) > statistics.fmean(first) + 3 * error
+        return _is_higher(recent, first) or _is_higher(recent, first[:FEWEST_EPISODES])
 
     def _least_entropy(self) -> float:
-        if self._envs is None or self._envs.choices:
-            return LEAST_ENTROPY if self._envs else -math.inf
-        return LEAST_CONTINUOUS_ENTROPY * self._envs.action_bounds.shape[1]
+        """Minus infinity where the kind of the actions is not known."""
+        if self._envs is None:
+            return -math.inf
+        if self._envs.choices:
+            return LEAST_ENTROPY
+        space = self._envs.action_space
+        if not (isinstance(space, Box) and space.dtype.kind == "f"):
+            return -math.inf
+        return LEAST_CONTINUOUS_ENTROPY * math.prod(space.shape)
 
     def _rule_out(self, *causes: str) -> None:
         settled = self._progress.settled_causes
@@ -93,10 +112,17 @@ class Diagnosis:
         if cause in self._progress.settled_causes:
             return
         self._rule_out(cause)
-        values = {name: getattr(self._args, name, None) for name in names}
+        values = {name: vars(self._args).get(name) for name in names}
         advice = [
             f" Try a {change} {flag(name)} than {spelled(value)}."
             for name, value in values.items()
             if value is not None
         ]
         warn(f"at step {self._progress.step:,}, {text}.{''.join(advice[:1])}")
+
+
+def _is_higher(scores: Sequence[float], earlier: Sequence[float]) -> bool:
+    """By three standard errors, as luck seldom is."""
+    with np.errstate(all="ignore"):  # a score may be too large to square
+        error = np.sqrt(sum(np.var(x, ddof=1) / len(x) for x in (scores, earlier)))
+        return bool(np.mean(scores) > np.mean(earlier) + 3 * error)
