@@ -48,13 +48,17 @@ class Case(NamedTuple):
 # Learning starts just before the target first moves, so that this is compiled within WARM_ROWS.
 DQN = f"--env-id {PONG} --learning-starts 984 --buffer-size 20000 --start-e 0.01"
 PPO = "--preset cleanrl --no-clip-vloss"
+CARTPOLE = (  # the same work on both sides, whatever their defaults
+    "--num-steps 32 --num-minibatches 4 --update-epochs 4 --gamma 0.99 --ent-coef 0.01 "
+    "--learning-rate 1e-3"
+)
 OFF_POLICY = "--preset cleanrl --learning-starts 192"
 CASES = {
     "dqn": Case("dqn_atari", DQN, 1_760, 16),
     "dqn-laptop": Case("dqn_atari", f"{DQN} --preset laptop", 4_096, 64),
     "rainbow-laptop": Case("rainbow_atari", f"{DQN} --preset laptop", 2_816, 32),
     "a3c": Case("a3c_pseudocount", "--num-workers 1", 4_000, 80),  # several would race
-    "ppo-cartpole": Case("ppo", "", 102_400, 2_048),
+    "ppo-cartpole": Case("ppo", CARTPOLE, 102_400, 2_048),
     "ppo-1": Case("ppo_continuous", PPO, 12_288, 256),
     "ppo-64": Case("ppo_continuous", f"{PPO} --num-envs 64", 49_152, 1_024),
     "ddpg": Case("ddpg", f"{OFF_POLICY} --policy-frequency 1", 1_152, 16),

@@ -95,9 +95,10 @@ def times(run_dir: Path) -> None:
 NETWORK = "--conv-channels 4 --conv-kernels 8 --conv-strides 8 --hidden-sizes 16"
 REPLAY = "--learning-starts 200 --buffer-size 3000 --batch-size 16"
 OFF_POLICY = f"{REPLAY} --hidden-sizes 16 --updates-per-step 0.1 --n-step 3"
+RECURRENT = "--recurrent --memory-size 8 --num-steps 32 --num-minibatches 2 --update-epochs 1"
 SCRIPTS = {
-    "dqn_atari": f"{NETWORK} {REPLAY} --prioritized-replay",
-    "ppo": f"{NETWORK} --recurrent --memory-size 8 --num-minibatches 2 --update-epochs 1",
+    "dqn_atari": f"{NETWORK} {REPLAY} --train-frequency 8 --prioritized-replay",
+    "ppo": f"{NETWORK} {RECURRENT}",
     "a3c_pseudocount": f"{NETWORK} --num-workers 1",
     "ppo_continuous": "--hidden-sizes 16 --batch-size 256 --update-epochs 2",
     "ddpg": f"{OFF_POLICY} --noise ou",

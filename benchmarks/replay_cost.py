@@ -124,7 +124,8 @@ def memory(run_dir: Path) -> None:
 
 SCREEN = (
     "--env-id synthetic_envs:Static-v0 --frame-stack 4 --dueling --buffer-size 32000 "
-    "--learning-starts 32000 --log-interval 200 --eval-episodes 1 --keep-checkpoints 2"
+    "--learning-starts 32000 --log-interval 200 --eval-episodes 1 --keep-checkpoints 2 "
+    "--batch-size 32 --train-frequency 8 --n-step 5 --no-double-q --target-network-frequency 1000"
 )
 RAM_LIMIT = 1_450_000_000
 

@@ -1,6 +1,6 @@
 """When the mean of a task's last training episodes reaches a goal, and where it ends, seed by seed.
 
-python benchmarks/scores.py minigrid fetch-her fetch --seeds 1 2 3
+python benchmarks/scores.py minigrid ppo-hidden --seeds 1 2 3
 python benchmarks/scores.py ppo-pong --stop-at-goal
 
 A run that is stopped goes on when the command is repeated.
@@ -20,56 +20,58 @@ class Case(NamedTuple):
     script: str
     flags: str
     goal: float
-    metric: str = RETURN
     episodes: int = 100
 
 
-FETCH = (
-    "--env-id FetchReach-v4 --total-timesteps 30000 --gamma 0.95 --learning-starts 1000 "
-    "--hidden-sizes 128 128 --batch-size 128"
+# Each case keeps the settings that it was measured with. defaults.py measures the defaults.
+RAW = "--no-normalize-obs --no-normalize-rewards"
+GRID = (
+    f"--env-id MiniGrid-Empty-8x8-v0 --total-timesteps 2e5 {RAW} --learning-rate 2.5e-4 "
+    "--anneal-steps 0 --gamma 0.99 --n-step 5 --loss huber --no-double-q --max-grad-norm 10 "
+    "--batch-size 32 --train-frequency 8 --buffer-size 1e6 --target-network-frequency 1000 "
+    "--learning-starts 8000 --exploration-steps 40000 --end-e 0.005 --max-hold 1"
 )
-HIDDEN = "--env-id synthetic_envs:CartPoleWithoutVelocities --total-timesteps 300000"
-LANDER = (
-    "--env-id LunarLander-v3 --total-timesteps 1e6 --gamma 0.999 --gae-lambda 0.98 "
-    "--num-steps 256 --num-minibatches 32"
+SHORT_ROLLOUTS = (
+    "--num-steps 32 --num-minibatches 4 --update-epochs 4 --gamma 0.99 --ent-coef 0.01 "
+    "--learning-rate 1e-3 --no-normalize-obs --reward-clip 10"
 )
-MEMORY = "--env-id MiniGrid-MemoryS7-v0 --recurrent --total-timesteps 2e6"
+HIDDEN = f"--env-id synthetic_envs:CartPoleWithoutVelocities --total-timesteps 3e5 {SHORT_ROLLOUTS}"
+MEMORY = f"--env-id MiniGrid-MemoryS7-v0 --recurrent --total-timesteps 2e6 {SHORT_ROLLOUTS}"
 LAPTOP = "--preset laptop --eval-interval 0"
 BREAKOUT = f"--env-id BreakoutNoFrameskip-v4 {LAPTOP} --total-timesteps 1e6"
 CAR = (
     "--env-id CarRacing-v3 --frame-size 48 48 --num-envs 8 --batch-size 1024 --minibatch-size 128 "
     "--update-epochs 4 --no-recompute-advantages --no-scale-actions --norm-adv "
-    "--learning-rate 2e-4 --eval-interval 0"
+    "--learning-rate 2e-4 --final-lr-fraction 0.3333333333333333 --gamma 0.99 --ent-coef 0 "
+    "--critic-activation tanh --reward-clip 10 --eval-interval 0"
 )
-MAZE = "--env-id synthetic_envs:KeyDoor-v0 --total-timesteps 2e5 --eval-interval 0"
+CHEETAH = f"--env-id HalfCheetah-v4 {RAW} --learning-starts 10000 --max-hold 1"
+MAZE = (
+    f"--env-id synthetic_envs:KeyDoor-v0 --total-timesteps 2e5 --eval-interval 0 {RAW} "
+    "--learning-rate 7e-4 --num-workers 4 --num-envs 8 --num-steps 5 --gamma 0.99 --ent-coef 0.01"
+)
 A3C_PONG = f"--env-id {PONG} --bonus-beta 0 --total-timesteps 2e6 --eval-interval 0"
 CASES = {
     "dqn-pong": Case("dqn_atari", f"--env-id {PONG}", 18, episodes=20),
-    "minigrid": Case("dqn_atari", "--env-id MiniGrid-Empty-8x8-v0 --total-timesteps 200000", 0.9),
-    "fetch-her": Case("sac", f"{FETCH} --her", 0.9, "charts/success"),
-    "fetch": Case("sac", FETCH, 0.9, "charts/success"),
-    "ppo-cartpole": Case("ppo", "", 490),
-    "ppo-acrobot": Case("ppo", "--env-id Acrobot-v1", -90),
-    "ppo-lander": Case("ppo", LANDER, 200),
+    "minigrid": Case("dqn_atari", GRID, 0.9),
     "ppo-hidden": Case("ppo", f"{HIDDEN} --recurrent", 450),
     "ppo-hidden-no-memory": Case("ppo", HIDDEN, 450),
-    "ppo-doorkey": Case("ppo", "--env-id MiniGrid-DoorKey-5x5-v0 --total-timesteps 200000", 0.9),
     "ppo-memory": Case("ppo", MEMORY, 0.8),
     "ppo-pong": Case("ppo", f"--env-id {PONG} {LAPTOP} --total-timesteps 450000", 18, episodes=20),
     "ppo-breakout": Case("ppo", BREAKOUT, 30, episodes=20),
     "ppo-car": Case("ppo_continuous", CAR, 400),
-    "ddpg-cheetah": Case("ddpg", "--env-id HalfCheetah-v4", 8_600, episodes=20),
+    "ddpg-cheetah": Case("ddpg", CHEETAH, 8_600, episodes=20),
     "a3c-pong": Case("a3c_pseudocount", A3C_PONG, 0, episodes=20),
     "maze-plain": Case("a3c_pseudocount", f"{MAZE} --bonus-beta 0 --history-length 0", 0.9),
     "maze-bonus": Case("a3c_pseudocount", f"{MAZE} --bonus-beta 0.1 --history-length 0", 0.9),
-    "maze-highscore": Case("a3c_pseudocount", f"{MAZE} --bonus-beta 0.1", 0.9),
+    "maze-highscore": Case("a3c_pseudocount", f"{MAZE} --bonus-beta 0.1 --history-length 30", 0.9),
 }
 
 
 def running_means(case: Case, run_dir: Path) -> list[tuple[int, float]]:
     """The step and the mean after each episode, once there are enough of them."""
-    rows = read_rows(run_dir, case.metric)
-    values = [row[case.metric] for row in rows]
+    rows = read_rows(run_dir, RETURN)
+    values = [row[RETURN] for row in rows]
     return [
         (rows[end - 1]["global_step"], statistics.fmean(values[end - case.episodes : end]))
         for end in range(case.episodes, len(rows) + 1)

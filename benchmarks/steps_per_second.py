@@ -51,6 +51,10 @@ class Case(NamedTuple):
 # Short warm-ups, and DQN explores as it does for most of a full run.
 DQN = f"--env-id {PONG} --learning-starts 200 --buffer-size 20000 --start-e 0.01"
 PPO = "--preset cleanrl --no-clip-vloss"
+CARTPOLE = (  # as peers.py has it
+    "--total-timesteps 1e7 --num-steps 32 --num-minibatches 4 --update-epochs 4 --gamma 0.99 "
+    "--ent-coef 0.01 --learning-rate 1e-3 --no-normalize-obs"
+)
 OFF_POLICY = "--preset cleanrl --learning-starts 200"
 CASES = {
     "dqn": Case("dqn_atari", DQN),
@@ -62,10 +66,8 @@ CASES = {
     "a3c": Case("a3c_pseudocount", ""),
     "ppo-1": Case("ppo_continuous", PPO, "PPO 1"),
     "ppo-64": Case("ppo_continuous", f"{PPO} --num-envs 64", "PPO 64"),
-    "ppo-cartpole": Case("ppo", "--total-timesteps 1e7", "PPO-cartpole 16"),
-    "ppo-recurrent": Case(
-        "ppo", "--total-timesteps 1e7 --recurrent", "PPO-recurrent 16", ("sb3_contrib",)
-    ),
+    "ppo-cartpole": Case("ppo", CARTPOLE, "PPO-cartpole 16"),
+    "ppo-recurrent": Case("ppo", f"{CARTPOLE} --recurrent", "PPO-recurrent 16", ("sb3_contrib",)),
     "ppo-pong": Case("ppo", f"--env-id {PONG} {PPO}", "PPO-pong 8"),
     "ddpg": Case("ddpg", f"{OFF_POLICY} --policy-frequency 1", "DDPG 1"),
     "td3": Case("td3", OFF_POLICY, "TD3 1"),
