@@ -28,7 +28,7 @@ class Args(frugalrl.OffPolicyArgs):
 
     env_id: str = "HalfCheetah-v4"
     """the environment: an envpool or Gymnasium id, or module:Class for your own"""
-    total_timesteps: Count = 1_000_000
+    total_timesteps: Count = 100_000
     """steps to train for"""
     learning_rate: Positive = 1e-3
     """Adam's learning rate"""
@@ -78,8 +78,8 @@ class Args(frugalrl.OffPolicyArgs):
     """hindsight experience replay (HER): 4 samples in 5 get a goal that was reached later"""
 
     # Exploration
-    max_hold: Annotated[Count, frugalrl.Formerly(1)] = 32
-    """hold each random action or noise for k steps, with P(k) like 1/k², and k at most this"""
+    max_hold: Annotated[Count | None, frugalrl.Formerly(1)] = None
+    """the most steps that noise is held; by default 32 for an action of one number, and else 1"""
     exploration_spread: Positive = 1.0
     """the last Ray actor's noise, as a multiple of the first's; a geometric ladder between"""
 
@@ -92,6 +92,7 @@ class Args(frugalrl.OffPolicyArgs):
 
 PRESETS: dict[str, dict[str, Any]] = {
     "cleanrl": dict(
+        total_timesteps=1_000_000,
         layer_norm=False,
         learning_rate=3e-4,
         learning_starts=25_000,
@@ -100,7 +101,13 @@ PRESETS: dict[str, dict[str, Any]] = {
         normalize_obs=False,
         normalize_rewards=False,
     ),
-    "gpu": dict(num_envs=32, batch_size=1_024, updates_per_step=0.25, updates_per_call=8),
+    "gpu": dict(
+        total_timesteps=1_000_000,
+        num_envs=32,
+        batch_size=1_024,
+        updates_per_step=0.25,
+        updates_per_call=8,
+    ),
 }
 
 
@@ -360,8 +367,12 @@ def init_actor(args: Args, envs: Envs) -> Actor:
 
 def hold_noise(args: Args, actor: Actor, fresh: np.ndarray) -> np.ndarray:
     """Noise that changes at each step cancels itself out, and explores only what is near."""
+    # Robots with several joints fall over under held noise, and learn to move on their backs.
+    max_hold = args.max_hold or (32 if fresh.shape[1] == 1 else 1)
+    if max_hold == 1:
+        return fresh
     is_over = actor.steps_left == 0
-    steps = actor.rng.zipf(2, len(fresh)).clip(max=args.max_hold) if args.max_hold > 1 else 1
+    steps = actor.rng.zipf(2, len(fresh)).clip(max=max_hold)  # P(k) is like 1/k²
     actor.steps_left = np.where(is_over, steps, actor.steps_left) - 1
     actor.noise = np.where(is_over[:, None], fresh, actor.noise)
     return actor.noise
