@@ -29,6 +29,7 @@ import ddpg
 RELEASE = ROOT / "tests/fixtures/release_1"
 COMMANDS = json.loads((RELEASE / "commands.json").read_text())  # of 480 steps
 COMMANDS["a3c_pseudocount"] += " --num-workers 1"
+COMMANDS["dqn_atari"] += " --batch-size 32 --train-frequency 8"
 # With episodes of one step, a stopped run is the same as one never stopped.
 COMMANDS["dqn_atari"] += " --env-id tiny_envs:GreyScreen-v0 --learning-starts 100"
 COMMANDS["a3c_pseudocount"] += " --env-id tiny_envs:GreyScreen-v0 --num-envs 4"
@@ -38,7 +39,7 @@ for name in ("dqn_atari", "a3c_pseudocount", "ddpg", "sbeed"):
 COMMANDS["ppo"] = (
     "--env-id tiny_envs:GreyScreen-v0 --conv-channels 4 --conv-kernels 4 --conv-strides 4 "
     "--hidden-sizes 8 --num-envs 4 --num-steps 16 --total-timesteps 480 --eval-interval 240 "
-    "--eval-episodes 4 --log-interval 120"
+    "--eval-episodes 4 --log-interval 120 --num-minibatches 4 --update-epochs 4"
 )
 WITH_REPLAY = ["dqn_atari", "ddpg", "td3", "sac", "sbeed"]
 

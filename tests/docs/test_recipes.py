@@ -16,6 +16,7 @@ from replay import Replay
 
 PAGE = section("docs/make-it-yours.md", "Recipes")
 RECIPES = dict(recipe.split("\n", 1) for recipe in PAGE.split("\n### ")[1:])
+DQN = "--batch-size 32 --gamma 0.99"  # what the page leaves to the defaults
 
 
 def commands_of(title):
@@ -61,6 +62,7 @@ def test_recipe_stop_at_a_score(capsys):
 
 def test_recipe_reward_bonus():
     [(script, flags)] = commands_of("A reward bonus with its own network")
+    flags = f"{DQN} --train-frequency 8 {flags}"
     run = with_a_stop(3000, script, flags)
     bonuses = column(run, "charts/bonus")
     assert 0 < bonuses[-1] < bonuses[0] / 5
@@ -72,22 +74,24 @@ def test_recipe_reward_bonus():
     run_main(
         script, f"{flags} --total-timesteps 2000 --bonus-scale 1e4 --eval-episodes 0 --run-dir rich"
     )
-    assert column("rich", "losses/td_loss")[0] > 10 * column(run, "losses/td_loss")[0]
+    assert column("rich", "charts/reward_scale")[0] > 10 * column(run, "charts/reward_scale")[0]
 
 
 def test_recipe_one_more_column():
     run = with_a_stop(504, *commands_of("One more column in the replay")[0])
     means = column(run, "charts/behaviour_log_prob")
-    assert means[-1] > means[0] + 0.1
+    assert min(means) > -np.log(2) + 0.1  # any policy has less entropy than a uniform one
     columns = {"log_probs": ArraySpec()}
     replay = Replay(10**6, (3,), action_shape=(1,), action_dtype=np.float32, columns=columns)
     replay.load(run)
     batch = replay.sample(1000)  # the uniform actions were stored before the stop
     assert np.array_equal(batch.log_probs == np.float32(-np.log(2)), batch.indices < 500)
+    assert abs(batch.log_probs.mean() - means[-1]) < 0.05
 
 
 def test_recipe_noisy_layers():
-    run = with_a_stop(2000, *commands_of("Noisy layers in DQN")[0], eval_episodes=10)
+    [(script, flags)] = commands_of("Noisy layers in DQN")
+    run = with_a_stop(2000, script, f"{DQN} {flags}", eval_episodes=10)
     assert set(column(run, "charts/epsilon")) == {0}
     assert summary(run)["best_eval_return"] >= 0.6  # random actions score -0.6
     sigmas = saved_state(checkpoints(run)[0])["model/params/params/NoisyDense_0/Dense_1/kernel"]
@@ -96,7 +100,9 @@ def test_recipe_noisy_layers():
 
 def test_recipe_training_from_a_stored_replay():
     collecting, (script, flags) = commands_of("Training from a stored replay")
-    run_main(collecting[0], f"{collecting[1]} --eval-episodes 0")
+    shared = f"{DQN} --buffer-size 5000"
+    flags = f"{shared} --end-e 0.005 {flags}"
+    run_main(collecting[0], f"{shared} {collecting[1]} --eval-episodes 0")
     before = contents("runs/random")
     with stopped_at(1000):
         run_main(script, f"{flags} --run-dir straight")
