@@ -91,7 +91,7 @@ def main_thread_seconds(preset: str | None) -> float:
         patch.object(Pools, "step", leaving_out(Pools.step)),
         patch.object(Pools, "after_ends", leaving_out(Pools.after_ends)),
         patch.object(frugalrl.TrainingRun, "keep_going", read_and_keep_going),
-        patch.multiple(dqn_atari, epsilon_greedy=no_acting, update=no_update),
+        patch.multiple(dqn_atari, explore=no_acting, update=no_update),
         redirect_stdout(None),
     ):
         dqn_atari.train(make_args(preset, folder))

@@ -45,7 +45,7 @@ CAR = (
     "--learning-rate 2e-4 --final-lr-fraction 0.3333333333333333 --gamma 0.99 --ent-coef 0 "
     "--critic-activation tanh --reward-clip 10 --eval-interval 0"
 )
-CHEETAH = f"--env-id HalfCheetah-v4 {RAW} --learning-starts 10000 --max-hold 1"
+CHEETAH = f"--env-id HalfCheetah-v4 --total-timesteps 1e6 {RAW} --learning-starts 1e4 --max-hold 1"
 MAZE = (
     f"--env-id synthetic_envs:KeyDoor-v0 --total-timesteps 2e5 --eval-interval 0 {RAW} "
     "--learning-rate 7e-4 --num-workers 4 --num-envs 8 --num-steps 5 --gamma 0.99 --ent-coef 0.01"
