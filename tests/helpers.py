@@ -26,10 +26,11 @@ from frugalrl.model_file import Notes
 
 ROOT = Path(__file__).resolve().parent.parent
 ENVIRONMENT = {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
-TINY = "--mlp-sizes 16 --learning-starts 64 --eval-episodes 2"
+PACE = "--batch-size 32 --train-frequency 8"
+TINY = f"--mlp-sizes 16 --learning-starts 64 --eval-episodes 2 {PACE}"
 CATCH = (
     "--env-id tiny_envs:Catch-v0 --conv-channels 8 --conv-kernels 4 --conv-strides 4 "
-    "--hidden-sizes 64 --learning-starts 200"
+    f"--hidden-sizes 64 --learning-starts 200 {PACE}"
 )
 
 

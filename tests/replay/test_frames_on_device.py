@@ -113,7 +113,7 @@ def test_dqns_defaults_send_35_kb_a_step(monkeypatch, capfd, request):
     monkeypatch.setattr(TrainingRun, "_end_iteration", watched_end_iteration)
     request.addfinalizer(lambda: guard("allow"))
     for module, name, pick in [
-        (dqn_atari, "epsilon_greedy", lambda *given: given),
+        (dqn_atari, "explore", lambda *given: given),
         (dqn_atari, "update", lambda args, state, batch: batch._replace(indices=None)),  # unused
         (replay_device, "_scatter", lambda *given: given),
         (replay_device, "_gather", lambda *given: given[:2]),

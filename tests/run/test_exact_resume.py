@@ -50,7 +50,11 @@ CASES = {
         a3c,
         f"{STICKY} --num-workers 1 --self-imitation --imitation-batch-size 4 --trail-length 40",
     ),
-    "ppo": (ppo, f"{WALK} --num-envs 4 --num-steps 16 --mlp-sizes 8 --recurrent --memory-size 8"),
+    "ppo": (
+        ppo,
+        f"{WALK} --num-envs 4 --num-steps 16 --mlp-sizes 8 --recurrent --memory-size 8 "
+        "--num-minibatches 4 --update-epochs 4",
+    ),
     "ppo_continuous": (
         ppo_continuous,
         f"{HOPPER} --num-envs 4 --batch-size 64 --optimizer smorms3",

@@ -37,7 +37,8 @@ def test_an_environment_that_allows_one_instance_still_trains(capsys):
 
 def test_sizes_worked_out_by_hand():
     items = plan(
-        "--env-id CartPole-v1 --mlp-sizes 10 --no-layer-norm --no-dueling --batch-size 100"
+        "--env-id CartPole-v1 --mlp-sizes 10 --no-layer-norm --no-dueling --batch-size 100 "
+        "--anneal-steps 0"
     )
     sizes = {item.name: item.size for item in items}
     weights = 4 * 10 + 10 + 10 * 2 + 2

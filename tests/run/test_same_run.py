@@ -42,9 +42,9 @@ def test_a_keyword_overrides_the_preset_also_in_a_subclass():
         bonus: float = 0.1
 
     usual, laptop = ppo.Args(), parse("--preset laptop", ppo)
-    assert laptop.num_steps != usual.num_steps
-    assert Mine(preset="laptop").num_steps == laptop.num_steps
-    assert Mine(preset="laptop", num_steps=usual.num_steps).num_steps == usual.num_steps
+    assert laptop.gamma != usual.gamma
+    assert Mine(preset="laptop").gamma == laptop.gamma
+    assert Mine(preset="laptop", gamma=usual.gamma).gamma == usual.gamma
     with pytest.raises(UsageError, match="not one of"):
         ppo.Args(preset="desktop")
 

@@ -7,10 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROOT, column, run_script, summary
+from helpers import ROOT, checkpoints, column, parse, run_main, run_script, summary
 from made_up_runs import run_report
+from watching import first_state
 
 import frugalrl
+import sac
 from frugalrl import TrainingRun, UsageError, config, serialize
 
 RELEASE = ROOT / "tests/fixtures/release_2"
@@ -24,6 +26,14 @@ OBSERVATIONS = {
     "goals": {"achieved_goal": np.zeros(1), "desired_goal": np.zeros(1)},
 }
 SHIPPED_ON_REGISTERED = ("atari", "recurrent")
+RAW = dict(normalize_obs=False, normalize_rewards=False, max_hold=1)
+AS_RELEASED = dict(
+    atari=RAW,
+    wrapped=RAW,
+    edited={},  # its script has none of these flags
+    recurrent=dict(normalize_obs=False, reward_clip=10),
+    goals=RAW,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -50,9 +60,8 @@ def change_config(run, protocol, **settings):
     (run / "config.json").write_text(json.dumps(described | {"protocol": protocol}))
 
 
-@pytest.mark.parametrize("name", COMMANDS)
-@pytest.mark.parametrize("whose", ["today's script", "the copied one"])
-def test_a_stored_run_opens_whole_and_goes_on_as_its_task(name, whose, monkeypatch, capsys):
+def continued(name, whose, capsys):
+    """The settings and the last state of a stored run that has gone on to its end."""
     run, (script, flags) = stored(name), script_and_flags(name)
     at_an_iteration, digests, runs = TrainingRun._evaluate_if_due, [], set(Path("runs").iterdir())
     before, history = summary(run), (run / "metrics.jsonl").read_bytes()
@@ -62,11 +71,12 @@ def test_a_stored_run_opens_whole_and_goes_on_as_its_task(name, whose, monkeypat
         digests.append(serialize.digest(training._state))
         return at_an_iteration(training)
 
-    monkeypatch.setattr(TrainingRun, "_evaluate_if_due", watched)
-    if whose == "today's script":
-        run_script(script, f"{flags} --run-dir {run}")
-    else:  # which finds its run by the same command
-        run_script(shutil.copy(run / script.name, script.name), flags)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(TrainingRun, "_evaluate_if_due", watched)
+        if whose == "today's script":
+            run_script(script, f"{flags} --run-dir {run}")
+        else:  # which finds its run by the same command
+            run_script(shutil.copy(run / script.name, script.name), flags)
     assert set(Path("runs").iterdir()) == runs
     assert digests[0] == before["state_digest"] != digests[-1]
     assert summary(run)["finished"]
@@ -75,6 +85,52 @@ def test_a_stored_run_opens_whole_and_goes_on_as_its_task(name, whose, monkeypat
     assert config.read(run, "")["protocol"] == protocol.replace("picture", "image")
     is_own = "market" in flags  # whose actions are no longer played again unasked
     assert ("Rebuilt the environments" in capsys.readouterr().out) != is_own
+    state = serialize.read_arrays(checkpoints(run)[0].path / "state.npz")
+    return config.read(run, "")["settings"], state
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_stored_run_opens_whole_and_learns_in_todays_script_as_in_its_own(name, capsys):
+    settings, todays = continued(name, "today's script", capsys)
+    assert settings.items() >= AS_RELEASED[name].items()
+    shutil.rmtree("runs")
+    shutil.copytree(RELEASE / "runs", "runs")
+    _, own = continued(name, "the copied one", capsys)
+    assert todays.keys() == own.keys()
+    for key, array in own.items():
+        np.testing.assert_allclose(todays[key], array, rtol=1e-3, atol=1e-5, err_msg=key)
+
+
+def test_a_new_run_from_a_stored_one_reads_raw_observations_and_so_acts_as_it_does(capsys):
+    source = stored("goals")
+    flags = (  # it ends in its warm-up, so its weights stay the source's
+        f"--env-id market:Point --her --hidden-sizes 8 --init-from {source} --trust-code "
+        "--total-timesteps 8 --eval-episodes 0"
+    )
+    assert parse("", sac).normalize_obs
+    assert parse(f"{flags} --normalize-obs", sac).normalize_obs
+    with first_state() as first:
+        run_main(sac, flags)
+    (run,) = set(Path("runs").glob("sac*")) - {source}
+    settings = config.read(run, "")["settings"]
+    assert (settings["normalize_obs"], settings["normalize_rewards"]) == (False, False)
+    assert settings["max_hold"] == sac.Args.max_hold != 1  # the weights do not depend on it
+    assert first.keys() == serialize.read_arrays(checkpoints(source)[0].path / "state.npz").keys()
+
+    run_main(sac, flags)
+    assert "already finished" in capsys.readouterr().out
+    assert set(Path("runs").glob("sac*")) == {source, run}
+
+
+def test_a_new_run_from_a_stored_model_gives_its_actions():
+    model = stored("goals") / "best_model.npz"
+    flags = f"--env-id market:Point --her --hidden-sizes 8 --init-from {model} --run-dir new"
+    run_main(sac, f"{flags} --total-timesteps 8 --eval-episodes 1")  # which is in the warm-up
+    goals = np.random.default_rng(0).uniform(-1, 1, (20, 2, 1))
+    obs = [{"achieved_goal": here, "desired_goal": there} for here, there in goals]
+    old, new = (frugalrl.load(run, trust_code=True).act(obs) for run in (model, "new"))
+    assert np.ptp(old) > 0.05
+    np.testing.assert_allclose(new, old, atol=1e-6)
 
 
 def test_a_stored_run_on_the_users_environment_can_still_be_rebuilt(capsys):

@@ -19,10 +19,18 @@ from helpers import (
 from made_up_runs import run_report
 
 import frugalrl
-from frugalrl import TrainingRun, UsageError, serialize
+from frugalrl import TrainingRun, UsageError, config, serialize
 
 RELEASE = ROOT / "tests/fixtures/release_1"
 COMMANDS = json.loads((RELEASE / "commands.json").read_text())  # each run was stopped at 360 of 480
+RAW = dict(normalize_obs=False, normalize_rewards=False)
+AS_RELEASED = {
+    "a3c_pseudocount": RAW,
+    "ppo_continuous": dict(exploration_steps=0, reward_clip=10, obs_epsilon=1e-8),
+    "sbeed": dict(normalize_rewards=False, obs_epsilon=1e-6),
+    "dqn_atari": RAW | dict(max_hold=1, anneal_steps=0),
+    **dict.fromkeys(["ddpg", "td3", "sac"], RAW | dict(max_hold=1)),
+}
 
 
 def today(name):
@@ -54,6 +62,7 @@ def test_a_stored_run_opens_whole_in_todays_script_and_goes_on(name, monkeypatch
     assert summary(run)["global_step"] >= 480
     assert (run / "metrics.jsonl").read_bytes().startswith(history)
     assert len(column(run, "eval/episodic_return")) == 2
+    assert config.read(run, "")["settings"].items() >= AS_RELEASED[name].items()
 
 
 @pytest.mark.parametrize("name", COMMANDS)

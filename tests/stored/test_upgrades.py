@@ -89,7 +89,9 @@ def test_it_is_told_so_when_the_defaults_have_changed_too(capsys):
     (run,) = Path("runs").glob("ddpg__*")
     script = edited_copy(ROOT / "ddpg.py", *UPGRADE, name="ddpg.py")
     run_script(script, f"{COMMANDS['ddpg']} --dry-run")
-    assert f" --gamma 0.99 --scale 1.0, add --run-dir {run}\n" in capsys.readouterr().out
+    said = capsys.readouterr().out.splitlines()[0]
+    assert " --gamma 0.99 --scale 1.0 --max-hold 1 " in said
+    assert said.endswith(f", add --run-dir {run}")
 
 
 def test_once_it_has_been_continued_the_plain_command_finds_it():

@@ -82,10 +82,10 @@ def test_a_bad_batch_is_refused_with_its_cause():
 def test_a_run_is_loaded_with_the_code_that_trained_it(monkeypatch):
     monkeypatch.syspath_prepend(Path.cwd())
     Path("habit.py").write_text("ACTION = 1")
-    edit = "    if sample:\n", "    import_time = obs[:, 0] * 0\n    if sample:\n"
-    fixed = "return epsilon_greedy(model, obs, key, args.end_e, 0)", "return HABIT(import_time)"
+    of_policy = 'or in a loaded agent."""\n'
+    edit = of_policy, f"{of_policy}    return HABIT(obs[:, 0] * 0)\n"
     habit = "def linear_schedule", "import habit\nHABIT = lambda x: x.astype(int) + habit.ACTION\n"
-    script = edited_copy(ROOT / "dqn_atari.py", edit, fixed, (habit[0], habit[1] + habit[0]))
+    script = edited_copy(ROOT / "dqn_atari.py", edit, (habit[0], habit[1] + habit[0]))
     flags = f"--env-id user_envs:Sign {SMALL[dqn_atari]} --total-timesteps 8 --eval-episodes 0"
     run_script(script, f"{flags} --run-dir run")
     Path("habit.py").write_text("ACTION = 0  # since")

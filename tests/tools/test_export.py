@@ -80,7 +80,8 @@ def test_what_cannot_be_exported_is_refused_and_writes_nothing(capsys, monkeypat
     assert "needs --evaluate" in refusal(today, "--export a.onnx --total-timesteps 1")
     assert "ends in .onnx" in refusal(today, f"{flags} --export run/best_model.npz")
     assert "draws random numbers" in refusal(without_sample(today), flags)
-    on_host = edited_copy(today, ("q_values)(model, obs)", "q_values)(model, np.array(obs))"))
+    of_policy = 'or in a loaded agent."""\n'
+    on_host = edited_copy(today, (of_policy, f"{of_policy}    obs = np.array(obs)\n"))
     assert "no NumPy function" in refusal(on_host, flags)
 
     call = export.Greedy.__call__

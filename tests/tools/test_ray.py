@@ -98,7 +98,7 @@ def processes_of(cluster, node, word):
 def test_an_edited_script_trains_through_a_hung_actor_a_lost_node_and_a_kill(cluster, start):
     edited_copy(  # a network whose best action is 1, no exploration, and one more column
         ROOT / "dqn_atari.py",
-        ("mask(obs), q,", "mask(obs), favouring_1(q),"),
+        ("reward_unit * q,", "reward_unit * favouring_1(q),"),
         (
             "\nclass Model(",
             "\ndef favouring_1(q):\n    return q.at[:, 1].add(1e3)\n\nclass Model(",
