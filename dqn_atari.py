@@ -87,7 +87,7 @@ class Args(frugalrl.OffPolicyArgs):
     """double Q-learning: the online network chooses the action that the target one values"""
 
     # Optimisation
-    anneal_steps: Whole = 200_000
+    anneal_steps: Annotated[Whole, frugalrl.Formerly(0)] = 200_000
     """steps after the warm-up in which the learning rate falls to a tenth; 0 to keep it"""
     adam_eps: Positive = 1e-8
     """Adam's epsilon"""

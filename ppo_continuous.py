@@ -478,7 +478,7 @@ def update(args: Args, state: State, rollout: Transition, progress: float) -> tu
 
     first_samples = estimate(state.model)
     _, metric_shapes = jax.eval_shape(gradient_step, state, first_samples)
-    start = state, dict.fromkeys([*metric_shapes, "charts/epochs"], 0.0)
+    start: Any = state, dict.fromkeys([*metric_shapes, "charts/epochs"], 0.0)
     if args.target_kl:
         state, metrics = jax.lax.while_loop(goes_on, epoch, start)
     else:  # a GPU then need not tell the host after each epoch whether to go on
