@@ -86,7 +86,7 @@ class Args(frugalrl.OffPolicyArgs):
     normalize_obs: Annotated[bool, frugalrl.Formerly(False)] = True
     """standardise vectors by their running mean and variance"""
     normalize_rewards: Annotated[bool, frugalrl.Formerly(False)] = True
-    """divide rewards by the largest root mean square that a batch of them has had"""
+    """divide rewards by a batch's root mean square, which is kept until one is 30 times larger"""
 
     # The kept policy (the paper's policy checkpoints)
     keep_policy: bool = True
@@ -322,9 +322,11 @@ def update_statistics(model: Model, obs: Any, rewards: Any) -> Model:
         vectors = model.layout.inputs(obs).vector
         model = model.replace(obs_moments=model.obs_moments.including(vectors))
     if model.reward_scale is not None:
-        # It never falls, so a rare reward is not magnified, and the values' unit settles.
+        # It seldom changes, as that inflates the learned values, and the agent avoids its goal.
         root_mean_square = jnp.sqrt(jnp.mean(rewards**2))
-        model = model.replace(reward_scale=jnp.maximum(model.reward_scale, root_mean_square))
+        is_outgrown = root_mean_square > 30 * model.reward_scale
+        scale = jnp.where(is_outgrown, root_mean_square, model.reward_scale)
+        model = model.replace(reward_scale=scale)
     return model
 
 

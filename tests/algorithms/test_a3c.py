@@ -35,6 +35,7 @@ def workers(monkeypatch):
     return seen
 
 
+@pytest.mark.slow
 def test_four_workers_learn_to_catch_without_compiling_for_histories(capsys):
     compiled = a3c.gradients.jitted._cache_size()
     run = train(f"{CATCH} --total-timesteps 20000 --learning-rate 3e-3", script=a3c)

@@ -179,6 +179,7 @@ def test_a_seed_decides_the_first_weights(script):
     ],
     ids=["classic", "mujoco", "dm_control", "box2d", "own"],
 )
+@pytest.mark.slow
 def test_presets_train_and_evaluate_on_each_family(script, flags, capsys):
     more = "--hidden-sizes --total-timesteps 128 --max-episode-steps 20 --eval-episodes 2"
     run = train(f"{flags} {more}", script=script)

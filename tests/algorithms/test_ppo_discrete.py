@@ -39,6 +39,7 @@ def test_learns_with_no_illegal_action(env, more):
     assert score(train(flags, script=ppo)) >= 9
 
 
+@pytest.mark.slow
 def test_memory_recalls_a_cue_from_an_earlier_rollout_in_training_evaluations_and_videos(capsys):
     flags = f"--env-id user_envs:Recall {SMALL} --num-steps 6 --total-timesteps 6720"
     run = train(f"{flags} --recurrent --capture-video", script=ppo)

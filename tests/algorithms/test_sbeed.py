@@ -135,6 +135,7 @@ def test_samples_follow_the_densities():
     assert np.bincount(choices).tolist() == [20, 50, 30]
 
 
+@pytest.mark.slow
 def test_eta_1_finds_the_soft_optimal_values_and_eta_0_is_biased():
     exact = np.zeros(2)
     for _ in range(200):

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 from diffs import patched
 from helpers import ROOT, checkpoints, column, contents, rows, stopped_at, summary
 from pages import blocks, commands, section
@@ -89,6 +90,7 @@ def test_recipe_one_more_column():
     assert abs(batch.log_probs.mean() - means[-1]) < 0.05
 
 
+@pytest.mark.slow
 def test_recipe_noisy_layers():
     [(script, flags)] = commands_of("Noisy layers in DQN")
     run = with_a_stop(2000, script, f"{DQN} {flags}", eval_episodes=10)
@@ -98,6 +100,7 @@ def test_recipe_noisy_layers():
     assert sigmas.std() > 1e-3  # they all began alike
 
 
+@pytest.mark.slow
 def test_recipe_training_from_a_stored_replay():
     collecting, (script, flags) = commands_of("Training from a stored replay")
     shared = f"{DQN} --buffer-size 5000"

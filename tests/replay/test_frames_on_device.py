@@ -81,7 +81,7 @@ def test_a_run_is_the_same_wherever_its_frames_are_and_may_change_that_as_it_res
 @pytest.mark.parametrize(("free", "is_kept"), [(20e9, True), (6e9, False)])
 def test_the_plan_keeps_the_frames_on_a_device_that_has_room(free, is_kept, monkeypatch):
     monkeypatch.setattr(devices, "free_device_memory", lambda: free)
-    flags = f"{CATCH} --frame-size 84 84 --total-timesteps 1e6 --dry-run"
+    flags = f"{CATCH} --frame-size 84 84 --total-timesteps 1e6 --buffer-size 1e6 --dry-run"
     plan = dry_run(parse(flags), dqn_atari.ALGORITHM)
     sizes = [item.size for item in plan.items if "plain frames" in item.name]
     assert [7e9 < size < 12e9 for size in sizes] == [True] * is_kept

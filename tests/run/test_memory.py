@@ -52,6 +52,7 @@ def test_sizes_worked_out_by_hand():
     [("--env-id PongNoFrameskip-v4 --frame-size 42", 0.8, 1.2), (CATCH, 1, 3)],
     ids=["a library's task", "the user's, which is not stepped for it"],
 )
+@pytest.mark.slow
 def test_the_forecast_of_the_replay_comes_true(task, least, most):
     network = "--conv-channels 1 --conv-kernels 8 --conv-strides 8 --hidden-sizes 4"
     flags = f"{task} {network} --total-timesteps 4000 --learning-starts 1e4 --eval-interval 0"

@@ -94,6 +94,7 @@ def recipe_of(script, flags):
 
 
 @pytest.mark.parametrize("script", [ddpg, td3, sac])
+@pytest.mark.slow
 def test_the_last_actor_has_the_spread_times_the_noise_of_the_first(script):
     flags = "--env-id Pendulum-v1 --hidden-sizes 4 --num-envs 200 --exploration-spread 0.01"
     args, recipe, deviations = parse(flags, script), recipe_of(script, flags), []

@@ -161,6 +161,7 @@ def test_an_edited_script_trains_through_a_hung_actor_a_lost_node_and_a_kill(clu
     assert ended["updates"] == pytest.approx((ended["global_step"] - 64) / 8, abs=1)
 
 
+@pytest.mark.slow
 def test_a_script_of_the_last_release_trains_with_actors_under_uv(cluster, start):
     shutil.copy(*ROOT.glob("tests/fixtures/release_2/runs/*Pong*/dqn_atari.py"), "released.py")
     flags = (
@@ -181,7 +182,8 @@ def test_a_script_of_the_last_release_trains_with_actors_under_uv(cluster, start
     assert column("out", "charts/episodic_return")
 
 
-@pytest.mark.parametrize("loses_a_node", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("loses_a_node", [False, True])
+@pytest.mark.slow
 def test_a_sweep_saves_on_a_signal_and_goes_on_also_after_a_lost_node(loses_a_node, cluster, start):
     for name in ("tiny_script.py", "tiny_envs.py", "slow"):
         shutil.copy(ROOT / "tests" / name, ".") if "." in name else Path(name).touch()
@@ -215,6 +217,7 @@ def test_a_sweep_saves_on_a_signal_and_goes_on_also_after_a_lost_node(loses_a_no
     assert "2 episodes" in Path("out/report/results.csv").read_text()
 
 
+@pytest.mark.slow
 def test_a_cluster_with_too_few_cpus_is_named(cluster, start):
     flags = f"--env-id CartPole-v1 {TINY} --ray-address {namespaces.ADDRESS} --ray-timeout 5"
     process = start(cluster, ROOT / "dqn_atari.py", f"{flags} --num-actors 3 --actor-cpus 2")

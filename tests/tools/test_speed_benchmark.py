@@ -17,6 +17,7 @@ def test_costs_add_up_on_a_cpu_and_overlap_elsewhere():
     assert steps_per_second.bound(600, 300, "gpu") == 300
 
 
+@pytest.mark.slow
 def test_it_prints_a_row_and_writes_every_trial(monkeypatch, capsys):
     flags = "--env-id Pendulum-v1 --hidden-sizes 4 --batch-size 4 --learning-starts 20"
     monkeypatch.setitem(steps_per_second.CASES, "tiny", steps_per_second.Case("ddpg", flags))

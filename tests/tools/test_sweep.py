@@ -93,6 +93,7 @@ def test_an_edited_copy_with_its_own_environment_is_swept_tracked_and_reported(c
     assert "[2/2]" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_failures_are_named_and_counted_the_others_go_on_and_a_repeat_skips_them(capsys):
     edited_copy(tiny_script.__file__, SEED_1_RAISES, SEED_2_IS_KILLED, SEED_3_NEVER_BEGINS)
     assert run_sweep("mine.py --seeds 4 --jobs 1 --eval-episodes 0 --out out") == 1
