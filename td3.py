@@ -66,8 +66,8 @@ class Args(frugalrl.OffPolicyArgs):
     """updates that are gathered to run in one jitted call"""
 
     # Replay
-    n_step: Annotated[int, frugalrl.Range(1, 10**5, "from 1 to 1e5")] = 1
-    """rewards summed before bootstrapping"""
+    n_step: Annotated[int, frugalrl.Range(1, 10**5, "from 1 to 1e5")] = 3
+    """rewards summed before bootstrapping; with 1, errors can add up faster than the discount"""
     prioritized_replay: bool = False
     """prioritized replay (PER): sample in proportion to |TD error| ** alpha"""
     priority_alpha: Fraction = 0.6
@@ -97,6 +97,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         learning_rate=3e-4,
         learning_starts=25_000,
         tau=0.005,
+        n_step=1,
         max_hold=1,
         normalize_obs=False,
         normalize_rewards=False,

@@ -294,12 +294,12 @@ def model_of(script, flags):
 
 
 @each(dqn, a3c, sbeed)
-def test_the_rewards_unit_is_the_largest_root_mean_square_and_1_before_any(script):
+def test_the_rewards_unit_is_1_before_any_and_then_changes_only_thirtyfold(script):
     model, units = model_of(script, ""), []
-    for rewards in [[0, 0], [0.01, -0.07], [0.02, 0], [-7, 17], [0, 0]]:
+    for rewards in [[0, 0], [0.01, -0.07], [0.02, 0], [0.2, -1.4], [-7, 17], [0, 0]]:
         model = script.update_statistics(model, STATES, np.float32(rewards))
         units.append(float(model.reward_unit))
-    assert units == pytest.approx([1, 0.05, 0.05, 13, 13])
+    assert units == pytest.approx([1, 0.05, 0.05, 0.05, 13, 13])
 
 
 @pytest.mark.parametrize(
