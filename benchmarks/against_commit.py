@@ -61,9 +61,11 @@ CASES = {
     "ppo-cartpole": Case("ppo", CARTPOLE, 102_400, 2_048),
     "ppo-1": Case("ppo_continuous", PPO, 12_288, 256),
     "ppo-64": Case("ppo_continuous", f"{PPO} --num-envs 64", 49_152, 1_024),
+    "ppo-defaults": Case("ppo_continuous", "", 49_152, 2_048),
     "ddpg": Case("ddpg", f"{OFF_POLICY} --policy-frequency 1", 1_152, 16),
     "td3": Case("td3", OFF_POLICY, 992, 16),
     "sac": Case("sac", OFF_POLICY, 832, 16),
+    "sac-defaults": Case("sac", "--learning-starts 192", 832, 16),
     "td7": Case("td7", "--learning-starts 200 --no-keep-policy", 440, 10),
     "sbeed": Case("sbeed", "--env-id HalfCheetah-v4", 35_840, 512),
 }

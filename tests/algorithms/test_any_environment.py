@@ -200,5 +200,5 @@ def test_hindsight_gives_new_goals_and_is_refused_without_any(script, monkeypatc
     assert not Path("run").exists()
     rewards = []
     spy_on_update(monkeypatch, lambda batch, _: rewards.extend(batch.rewards), script)
-    train(flags_for(script, "Reach", "--her"), script=script)
+    train(flags_for(script, "Reach", "--her --n-step 1"), script=script)
     assert np.mean(np.equal(rewards, 0)) > 0.1  # the goal is where that very step ended

@@ -116,7 +116,7 @@ def test_a_tight_kl_limit_ends_ppo_updates_early():
 
 @pytest.mark.parametrize(("script", "num_envs"), [(ddpg, 100), (td3, 4), (sac, 1)])
 def test_updates_a_step_stay_as_set_and_none_joins_two_episodes(script, num_envs, monkeypatch):
-    more = f"--num-envs {num_envs} --total-timesteps 600 --learning-starts 88"
+    more = f"--num-envs {num_envs} --total-timesteps 600 --learning-starts 88 --n-step 1"
     batches = batches_on_counter(script, f"{more} --updates-per-step 0.25", monkeypatch)
     assert summary("run")["updates"] == 16 * len(batches) == (600 - 88) / 4
     assert column("run", "charts/episodic_length") == [3] * 200

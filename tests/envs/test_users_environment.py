@@ -288,7 +288,8 @@ def test_a_score_is_the_environments_own(script, wrapper, score, length):
 
 
 def filled_replay(env, script=sac, **options):
-    args, rng = script.Args(her=True, buffer_size=200), np.random.default_rng(0)
+    one_step = {"n_step": 1} if script is td3 else {}
+    args, rng = script.Args(her=True, buffer_size=200, **one_step), np.random.default_rng(0)
     with make_envs(
         f"living_envs:{env}", 2, 0, actions="continuous", structured=True, **options
     ) as envs:
