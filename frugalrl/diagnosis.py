@@ -53,7 +53,7 @@ class Diagnosis:
     def check(self, row: Mapping[str, float]) -> None:
         progress, first = self._progress, self._progress.first_returns
         self._check_values(row)
-        if self._have_scores_risen():
+        if self._have_scores_risen(errors=3):  # as luck seldom does
             self._rule_out("entropy", "bounds")
         if progress.step < min(self._args.total_timesteps / 2, PATIENCE) or not progress.updates:
             return
@@ -67,6 +67,8 @@ class Diagnosis:
             return
         cause = f"no reward seen yet tells episodes apart, as all have scored {first[0]:g}"
         self._say("reward", cause, "larger", _TO_EXPLORE)
+        if self._have_scores_risen(errors=2):  # too soon to tell
+            return
         if share > MOST_AT_BOUNDS:
             cause = f"scores have not risen, and {share:.0%} of actions are at their bounds"
             self._say("bounds", cause, "smaller", ["learning_rate", "policy_lr"])
@@ -86,11 +88,11 @@ class Diagnosis:
             cause = f"values are diverging: {value:.3g} is far more than the rewards add up to"
             self._say("values", cause, "smaller", ["learning_rate", "q_lr", "value_lr"])
 
-    def _have_scores_risen(self) -> bool:
+    def _have_scores_risen(self, errors: float) -> bool:
         first, recent = self._progress.first_returns, self._progress.recent_returns[EPISODES:]
         if len(first) < EPISODES or len(recent) < EPISODES:
             return False
-        return _is_higher(recent, first) or _is_higher(recent, first[:FEWEST_EPISODES])
+        return any(_is_higher(recent, x, errors) for x in (first, first[:FEWEST_EPISODES]))
 
     def _least_entropy(self) -> float:
         """Minus infinity where the kind of the actions is not known."""
@@ -121,8 +123,8 @@ class Diagnosis:
         warn(f"at step {self._progress.step:,}, {text}.{''.join(advice[:1])}")
 
 
-def _is_higher(scores: Sequence[float], earlier: Sequence[float]) -> bool:
-    """By three standard errors, as luck seldom is."""
+def _is_higher(scores: Sequence[float], earlier: Sequence[float], errors: float) -> bool:
+    """By that many standard errors."""
     with np.errstate(all="ignore"):  # a score may be too large to square
         error = np.sqrt(sum(np.var(x, ddof=1) / len(x) for x in (scores, earlier)))
-        return bool(np.mean(scores) > np.mean(earlier) + 3 * error)
+        return bool(np.mean(scores) > np.mean(earlier) + errors * error)
