@@ -7,11 +7,14 @@ import platform
 import resource
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
+
+MadeT = TypeVar("MadeT")
 
 # Where each version of cgroups is mounted, its limit, and the counters of what cannot be evicted.
 _CGROUPS = {
@@ -72,6 +75,50 @@ def _cgroups(root: Path, controller: str, mount: str) -> Iterator[Path]:
         if controller in controllers.split(","):
             for level in (Path(group), *Path(group).parents):
                 yield root / "sys/fs/cgroup" / mount / level.relative_to("/")
+
+
+class SharedCore:
+    """In this block, the caller and the threads that it waits for are on one core. For Linux.
+
+    Threads that only take turns would each get a core that mostly sleeps, and waking it takes
+    longer than a small step. docs/results.md has the gain. Between blocks the caller is free, so
+    runs side by side still spread over the cores.
+    """
+
+    def __init__(self) -> None:
+        self._current_core = ctypes.PyDLL(None).sched_getcpu
+        self._threads: set[int] = set()
+        self._core = -1
+        self._allowed: list[set[int]] = []  # the caller's cores before each open block
+
+    def adopt(self, make: Callable[[], MadeT]) -> MadeT:
+        """Call `make`. From then on, the threads that it started follow the caller."""
+        with self:
+            before, made = _thread_ids(), make()
+            for thread in _thread_ids() - before:
+                with suppress(OSError):  # it has ended
+                    if os.sched_getaffinity(thread) == {self._core}:  # inherited from the caller
+                        self._threads.add(thread)
+        return made
+
+    def __enter__(self) -> None:
+        self._allowed.append(os.sched_getaffinity(0))
+        core = self._current_core()
+        with suppress(OSError):  # a sandbox may forbid it, which only costs time
+            os.sched_setaffinity(0, [core])
+            if core != self._core:
+                self._core = core
+                self._threads &= _thread_ids()  # another process may get an ended thread's id
+                for thread in self._threads:
+                    os.sched_setaffinity(thread, [core])
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(OSError):
+            os.sched_setaffinity(0, self._allowed.pop())
+
+
+def _thread_ids() -> set[int]:
+    return set(map(int, os.listdir("/proc/self/task")))
 
 
 def free_disk(path: Path) -> int:

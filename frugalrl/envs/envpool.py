@@ -11,7 +11,7 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from contextvars import ContextVar
 from operator import itemgetter
 from pathlib import Path
@@ -68,9 +68,10 @@ class EnvpoolEnvs(Envs):
         **options: Any,
     ) -> None:
         self._task, self._seeds = task, seeds
-        # By itself envpool counts all the machine's cores, whatever this process may use.
-        threads = {"num_threads": THREADS.get() or min(len(seeds), system.core_count())}
+        threads = {"num_threads": THREADS.get() or _useful_threads(family, len(seeds))}
         self._options = threads | options | _options(family, atari_protocol, request)
+        takes_turns = self._options["num_threads"] == 1 < system.core_count()
+        self._core = system.SharedCore() if takes_turns and sys.platform == "linux" else None
         if family != "atari" or request.kwargs:  # on Atari a check would load the game once more
             _check(task, family, self._options, request)
         if family.startswith("mujoco") and (request.render or self._options.get("from_pixels")):
@@ -147,8 +148,9 @@ class EnvpoolEnvs(Envs):
 
     def _open(self, seed_number: int) -> Any:
         seeds = numbered_seeds(self._seeds, seed_number)
-        make = import_envpool().make_gymnasium
-        pool = make(self._task, num_envs=len(seeds), seed=seeds, **self._options)
+        options = dict(num_envs=len(seeds), seed=seeds, **self._options)
+        make = functools.partial(import_envpool().make_gymnasium, self._task, **options)
+        pool = self._core.adopt(make) if self._core else make()
         # With one player these are the same. envpool would build its config at each step to see so.
         pool._infer_players_env_id = itemgetter("env_id")
         with warnings.catch_warnings():
@@ -171,7 +173,8 @@ class EnvpoolEnvs(Envs):
         self._pools.hold(is_held)
 
     def _step(self, actions: np.ndarray) -> Outcome:
-        obs, rewards, terminated, truncated, info = self._pools.step(actions)
+        with self._core or nullcontext():
+            obs, rewards, terminated, truncated, info = self._pools.step(actions)
         self._info = info
         game_over = has_ended = terminated | truncated
         after_resets = last = self._raw(obs, info)
@@ -180,7 +183,8 @@ class EnvpoolEnvs(Envs):
             self.lost_life = info["lives"] < self._console["lives"]
             self._console = {name: info[name].copy() for name in ("lives", "ram")}
         if len(ended := has_ended.nonzero()[0]):
-            first_obs, reset_info = self._pools.after_ends(ended, actions, game_over)
+            with self._core or nullcontext():
+                first_obs, reset_info = self._pools.after_ends(ended, actions, game_over)
             after_resets = self._with_resets(last, first_obs, reset_info)
             for name in self._console if self.is_atari else ():
                 self._console[name][reset_info["env_id"]] = reset_info[name]
@@ -221,6 +225,12 @@ class EnvpoolEnvs(Envs):
 
     def _find_goal_reward(self) -> tuple[GoalReward, bool]:
         return goals.of_envpool(self._task, self._config), False
+
+
+def _useful_threads(family: str, count: int) -> int:
+    """By itself envpool counts all the machine's cores, whatever this process may use."""
+    is_quicker_than_a_wake_up = family in ("classic_control", "toy_text") and count <= 64
+    return 1 if is_quicker_than_a_wake_up else min(count, system.core_count())
 
 
 def _options(family: str, protocol: atari.Protocol | None, request: Request) -> dict[str, Any]:

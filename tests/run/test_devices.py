@@ -5,6 +5,8 @@ import platform
 import re
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -89,10 +91,47 @@ def test_envpool_gets_a_thread_for_each_core_that_it_may_use():
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, [min(cores)])
     try:
-        with frugalrl.make_envs("CartPole-v1", 8, 0) as envs:
+        with frugalrl.make_envs("LunarLander-v3", 8, 0) as envs:
             assert envs._config["num_threads"] == 1
     finally:
         os.sched_setaffinity(0, cores)
+
+
+needs_two_cores = pytest.mark.skipif(system.core_count() < 2, reason="there is no other core")
+
+
+@needs_two_cores
+@pytest.mark.parametrize(("env_id", "count"), [("CartPole-v1", 16), ("LunarLander-v3", 1)])
+def test_a_lone_thread_of_envpool_follows_its_caller_who_stays_free(env_id, count):
+    cores, rng = os.sched_getaffinity(0), np.random.default_rng(0)
+    with frugalrl.make_envs(env_id, count, 0) as envs:
+        for _ in range(2):
+            for _ in range(150):  # past the ends of episodes
+                envs.step(envs.random_actions(rng))
+            assert os.sched_getaffinity(0) == cores
+            try:
+                for core in sorted(cores)[:2]:
+                    os.sched_setaffinity(0, [core])
+                    envs.step(envs.random_actions(rng))
+                    masks = list(map(os.sched_getaffinity, envs._core._threads))
+                    assert masks == [{core}, {core}]  # one steps, and one allocates the results
+            finally:
+                os.sched_setaffinity(0, cores)
+            envs.restart(None, 7)  # in a new pool, with new threads
+
+
+@needs_two_cores
+def test_a_shared_core_takes_no_thread_that_another_has_started_meanwhile():
+    cores, shared, is_over = os.sched_getaffinity(0), system.SharedCore(), threading.Event()
+    own, foreign = (threading.Thread(target=is_over.wait) for _ in range(2))
+    with ThreadPoolExecutor(1) as other:
+        other.submit(int).result()
+        try:
+            shared.adopt(lambda: (own.start(), other.submit(foreign.start).result()))
+            assert shared._threads == {own.native_id}
+            assert os.sched_getaffinity(foreign.native_id) == cores
+        finally:
+            is_over.set()
 
 
 def test_free_memory_is_what_the_card_has_left_beside_other_processes(monkeypatch):
