@@ -18,6 +18,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 
 from frugalrl import devices
 from frugalrl.args import OffPolicyArgs
@@ -61,6 +62,7 @@ class Update:
         functools.update_wrapper(self, function)
 
         def update(args: Any, state: Any, *inputs: Any) -> Any:
+            inputs = tuple(x.unpacked() if isinstance(x, _Packed) else x for x in inputs)
             if (count := self._repeats(args, inputs)) == 1:
                 return function(args, state, *inputs)
             return _repeat(function, count, args, state, *inputs)
@@ -90,12 +92,13 @@ class Update:
         calls = _watching[-1] if _watching else Calls(self)
         with timed("transfer"):
             inputs[:1] = jax.tree.map(_sent_if_large, inputs[:1])
+            to_send = [*map(_packed_for_an_accelerator, inputs[:1]), *inputs[1:]]
         with timed("updates"):
             if calls.before_each:
                 calls.before_each(self, args, state, *inputs)
             if self._donates:
                 state = _free_to_donate(state, calls.returned.get(type(state), {}), inputs[1:])
-            result = self.jitted(args, state, *inputs)
+            result = self.jitted(args, state, *to_send)
             if self._donates:
                 new_state = result[0] if type(result) is tuple else result
                 calls.returned[type(state)] = {id(x): x for x in jax.tree.leaves(new_state)}
@@ -116,6 +119,7 @@ class Update:
         takes_numbers = all(parameter.annotation in (int, float) for parameter in more)
         if not takes_numbers or jax.config.values["jax_disable_jit"]:
             return None
+        batch = _packed_for_an_accelerator(batch)
         return self.jitted.lower(args, state, batch, *[p.annotation() for p in more])
 
     def _repeats(self, args: Any, inputs: Sequence[Any]) -> int:
@@ -187,6 +191,50 @@ def _repeat(
 def _sent_if_large(array: Any) -> Any:
     is_large = isinstance(array, np.ndarray) and array.nbytes >= _LARGE_BYTES
     return jax.device_put(array) if is_large else array
+
+
+class _Packed(struct.PyTreeNode):
+    """A batch whose small arrays are in one, as each upload has a cost whatever its size."""
+
+    words: Any  # uint32
+    others: list[Any]  # the leaves, with None for each that is in `words`
+    structure: Any = struct.field(pytree_node=False)
+    types: tuple[Any, ...] = struct.field(pytree_node=False)  # the shapes and dtypes in `words`
+
+    def unpacked(self) -> Any:
+        ends = np.cumsum([math.prod(shape) for shape, _ in self.types])
+        arrays = (
+            words.view(dtype).reshape(shape)
+            for words, (shape, dtype) in zip(
+                jnp.split(self.words, ends[:-1]), self.types, strict=True
+            )
+        )
+        return self.structure.unflatten(next(arrays) if x is None else x for x in self.others)
+
+
+def _packed_for_an_accelerator(batch: Any) -> Any:
+    if jax.default_backend() == "cpu":  # which uploads nothing
+        return batch
+    leaves, structure = jax.tree.flatten(batch)
+    small = [_on_host(leaf) for leaf in leaves if _is_packable(leaf)]
+    if len(small) < 2:
+        return batch
+    others = [None if _is_packable(leaf) else leaf for leaf in leaves]
+    words = np.concatenate([array.ravel().view(np.uint32) for array in small])
+    return _Packed(words, others, structure, tuple((x.shape, x.dtype) for x in small))
+
+
+def _is_packable(leaf: Any) -> bool:
+    if not isinstance(leaf, np.ndarray | jax.ShapeDtypeStruct):
+        return False
+    is_small = leaf.size * leaf.dtype.itemsize < _LARGE_BYTES
+    return is_small and jax.dtypes.canonicalize_dtype(leaf.dtype).itemsize == 4
+
+
+def _on_host(leaf: Any) -> np.ndarray:
+    """With the type that jit would give it. The memory plan has mere shapes."""
+    dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
+    return np.asarray(leaf, dtype) if isinstance(leaf, np.ndarray) else np.zeros(leaf.shape, dtype)
 
 
 def _free_to_donate(state: Any, returned: dict[int, jax.Array], kept: Any) -> Any:
