@@ -133,6 +133,8 @@ class Args(frugalrl.OffPolicyArgs):
     """how many of the last images make an observation; by default 4 on Atari, and elsewhere 1"""
     normalize_pixels: bool = True
     """standardise each pixel by its mean and standard deviation in the warm-up"""
+    dim_still_pixels: bool = False
+    """let those statistics follow the game, and dim pixels that seldom change, such as a score's"""
 
     on_atari: ClassVar[dict[str, Any]] = dict(  # the defaults that differ there
         total_timesteps=10_000_000,
@@ -209,6 +211,7 @@ PRESETS: dict[str, dict[str, Any]] = {
             learning_starts=4_000,
             target_network_frequency=500,
             prioritized_replay=True,
+            dim_still_pixels=True,
             exploration_steps=SHORT_EXPLORATION,
         ),
     ),
@@ -297,8 +300,10 @@ class Model(struct.PyTreeNode):
     network: QNetwork = struct.field(pytree_node=False)
     layout: frugalrl.Layout = struct.field(pytree_node=False)  # of an observation
     params: Any
-    pixel_mean: Any  # this and the next are like a batch of one observation
+    pixel_mean: Any  # this and the next three are like a batch of one observation
     pixel_scale: Any
+    pixel_var: Any  # this and the next are None without --dim-still-pixels
+    pixel_motion: Any  # the mean square of the change in a step
     obs_moments: RunningMeanStd | None  # of the observations' vectors
     reward_scale: jax.Array | None  # 0 until there is a reward
 
@@ -354,6 +359,8 @@ def init_state(args: Args, spec: Spec) -> State:
         params=params,
         pixel_mean=zeros,
         pixel_scale=jax.tree.map(jnp.ones_like, zeros),
+        pixel_var=zeros if args.dim_still_pixels else None,
+        pixel_motion=zeros if args.dim_still_pixels else None,
         obs_moments=RunningMeanStd.empty(inputs.vector.shape[1:]) if args.normalize_obs else None,
         reward_scale=jnp.zeros(()) if args.normalize_rewards else None,
     )
@@ -387,6 +394,31 @@ def fit_pixel_statistics(args: Args, model: Model, replay: Replay) -> Model:
             means[leaf], scales[leaf] = pixel_statistics(args, replay, leaf)
     like_obs = partial(jax.tree.unflatten, jax.tree.structure(model.pixel_mean))
     return model.replace(pixel_mean=like_obs(means), pixel_scale=like_obs(scales))
+
+
+def dimmed_scale(var: jax.Array, motion: jax.Array) -> jax.Array:
+    """A ball's pixels change at once, and keep their weight. So do those that never have."""
+    weight = jnp.clip((4 * motion + 1e-7) / (var + 1e-7), 0.05, 1)
+    return weight * jax.lax.rsqrt(jnp.maximum(var, 0.05**2))
+
+
+def dim_still_pixels(args: Args, model: Model, batch: Batch) -> Model:
+    """A score's large digits would otherwise make each repeat of a situation look new."""
+
+    def moved(averages: Any, rows: Any) -> Any:
+        latest = jax.tree.map(lambda x: x.mean(axis=0, keepdims=True), rows)
+        return optax.incremental_update(latest, averages, step_size=0.001)
+
+    obs, next_obs = jax.tree.map(lambda x: to_float(x[:8]), (batch.obs, batch.next_obs))
+    squares = jax.tree.map(lambda x, mean: (x - mean) ** 2, obs, model.pixel_mean)
+    changes = jax.tree.map(lambda x, later: (later - x) ** 2 / args.n_step, obs, next_obs)
+    var, motion = moved(model.pixel_var, squares), moved(model.pixel_motion, changes)
+    return model.replace(
+        pixel_mean=moved(model.pixel_mean, obs),
+        pixel_scale=jax.tree.map(dimmed_scale, var, motion),
+        pixel_var=var,
+        pixel_motion=motion,
+    )
 
 
 def update_statistics(model: Model, obs: Any, rewards: Any) -> Model:
@@ -430,6 +462,8 @@ def update(args: Args, state: State, batch: Batch) -> tuple[State, jax.Array, di
     frugalrl.log_norms("q_network", params, grads)
     updates, opt_state = make_optimizer(args).update(grads, state.opt_state, params)
     model = state.model.replace(params=optax.apply_updates(params, updates))
+    if args.normalize_pixels and args.dim_still_pixels:
+        model = dim_still_pixels(args, model, batch)
     metrics = {
         "losses/td_loss": loss,
         "losses/q_values": q.mean(),

@@ -56,7 +56,8 @@ CASES = {
     "dqn": (
         dqn,
         "MaskedPicture",
-        "--frame-size 16 --frame-stack 3 --prioritized-replay --target-network-frequency 40",
+        "--frame-size 16 --frame-stack 3 --prioritized-replay --target-network-frequency 40 "
+        "--dim-still-pixels",
     ),
     "ppo": (ppo, "Mixed", "--recurrent --memory-size 8 --num-steps 8 --num-minibatches 1"),
     "a3c": (a3c, "Mixed", "--history-length 0"),

@@ -169,6 +169,22 @@ def test_pixels_are_standardised_floored_and_clipped():
     assert seen.tolist() == pytest.approx([1, 17 / 255 / 0.05, 5], rel=0.05)
 
 
+def test_pixels_that_seldom_change_are_dimmed():
+    # A ball's pixel, a slow one, one that changes only between episodes, and the background.
+    obs = np.array([[[0, 0, 0, 51]], [[255, 255, 255, 51]]], np.uint8)
+    next_obs = np.array([[[255, 51, 0, 51]], [[0, 204, 255, 51]]], np.uint8)
+    args = parse("--conv-channels --conv-kernels --conv-strides --dim-still-pixels --n-step 2")
+    model = dqn.init_state(args, spec_of(obs, 3)).model
+    batch = BATCH._replace(obs=obs, next_obs=next_obs)
+    step = jax.jit(lambda _, model: dqn.dim_still_pixels(args, model, batch))
+    assert step(0, model).pixel_mean.ravel() == pytest.approx([0.0005, 0.0005, 0.0005, 0.0002])
+
+    model = jax.lax.fori_loop(0, 20_000, step, model)
+    assert model.pixel_mean.ravel() == pytest.approx([0.5, 0.5, 0.5, 0.2], rel=1e-3)
+    # The first three have a standard deviation of 0.5. The slow one's weight is 4 * 0.02 / 0.25.
+    assert model.pixel_scale.ravel() == pytest.approx([2, 0.32 * 2, 0.05 * 2, 20], rel=1e-2)
+
+
 @pytest.mark.parametrize("shape", [(6, 7), (6, 7, 3), (4, 6, 7), (4, 6, 7, 3)])
 def test_every_picture_layout_keeps_its_pixels_in_place(shape):
     obs = np.zeros((1, *shape))

@@ -40,7 +40,8 @@ def test_on_another_task_it_names_what_does_not_fit(capsys):
 def test_a_model_file_fills_the_target_network_and_its_pixel_statistics_stay():
     model = serialize.read_arrays(run_of("dqn") / "best_model.npz")
     with first_state() as first:
-        last = saved_state(train_case("dqn", "--init-from run/best_model.npz --seed 2", "new"))
+        flags = "--init-from run/best_model.npz --seed 2 --no-dim-still-pixels"
+        last = saved_state(train_case("dqn", flags, "new"))
     target = first["target_params/params/Conv_0/kernel"]
     np.testing.assert_array_equal(target, model["params/params/Conv_0/kernel"])
     np.testing.assert_array_equal(last["model/pixel_mean/camera"], model["pixel_mean/camera"])
