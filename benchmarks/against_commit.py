@@ -27,7 +27,7 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple, NoReturn, Self
 
-from harness import PONG, ROOT, make_parser, new_rows, print_machine, read_summary
+from harness import PONG, ROOT, copy_commit, make_parser, new_rows, print_machine, read_summary
 
 RELEASE = "19cf89a"
 TURN_SECONDS, POLL_SECONDS = 0.1, 0.005
@@ -276,15 +276,6 @@ def copy_folder(source: Path, target: Path) -> None:
     )
     for file in source.glob("*.py"):
         shutil.copy(file, target)
-
-
-def copy_commit(commit: str, target: Path) -> None:
-    command = ["git", "archive", commit, "frugalrl", ":(glob)*.py"]
-    archive = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE)
-    if archive.returncode:
-        sys.exit(f"git cannot read commit {commit} here. Give a copy of it as --folder.")
-    target.mkdir()
-    subprocess.run(["tar", "-x", "-C", target], input=archive.stdout, check=True)
 
 
 def print_row(*values: str) -> None:

@@ -30,6 +30,15 @@ def print_machine() -> None:
     print(f"{os.cpu_count()} {platform.machine()} cores", python, *versions, sep=", ", flush=True)
 
 
+def copy_commit(commit: str, target: Path) -> None:
+    command = ["git", "archive", commit, "frugalrl", ":(glob)*.py"]
+    archive = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE)
+    if archive.returncode:
+        sys.exit(f"git cannot read commit {commit} here.")
+    target.mkdir()
+    subprocess.run(["tar", "-x", "-C", target], input=archive.stdout, check=True)
+
+
 def start_script(name: str, run_dir: Path, flags: str, **options: Any) -> subprocess.Popen[bytes]:
     """It runs in this folder, where it finds `synthetic_envs`."""
     command = [sys.executable, str(ROOT / f"{name}.py"), "--run-dir", str(run_dir.resolve())]

@@ -7,9 +7,13 @@ python benchmarks/time_to_score.py --peers-python .venv-peers/bin/python
 
 The first two have RL Zoo's settings, and the others their makers'. RLtools needs a C++ compiler.
 The score is the mean of the last 20 training episodes. Every run starts with no compiled code, or
-with --warm after a run of the same command. On the first seed all of a task's peers race, and the
+with --warm after 40 s of the same command. On the first seed all of a task's peers race, and the
 one that wins or gets furthest runs the others. Finished runs are kept in the --out file, so a
 repeated command goes on.
+
+With --commit, the rival is this project at that commit, and Pong's goal is 18:
+
+python benchmarks/time_to_score.py --commit 19cf89a --tasks Pong --seeds 1 2 3 4 5
 """
 
 import json
@@ -24,11 +28,11 @@ from pathlib import Path
 from statistics import fmean, geometric_mean, median
 from typing import NamedTuple
 
-from harness import PONG, RETURN, ROOT, make_parser, new_rows, print_machine
+from harness import PONG, RETURN, ROOT, copy_commit, make_parser, new_rows, print_machine
 
 EPISODES = 20
 OUR_LIMIT = 1800  # seconds
-COMPILING_SECONDS = 60
+COMPILING_SECONDS = 40
 
 
 class Task(NamedTuple):
@@ -107,14 +111,14 @@ class Runs:
     def results(self, task: Task, who: str, seed: int, limit: float) -> list[Result]:
         """For the task's goal, and for any further one."""
         name, goals = f"{task.env_id} {who} {seed}" + " warm" * self._are_warm, [task.goal]
-        if who not in task.peers and task.further_goal is not None:
+        if who not in task.peers and task.further_goal is not None and not self._are_warm:
             goals.append(task.further_goal)
         known = [Result(**fields) for fields in self._known.get(name, [])]
         if not any(result.has_reached or result.seconds >= limit for result in known[:1]):
             with tempfile.TemporaryDirectory() as folder:
                 command = self._command(task, who, seed, Path(folder))
-                if self._are_warm:  # with time to compile
-                    watch(command, Path(folder), goals[:1], limit + COMPILING_SECONDS)
+                if self._are_warm:
+                    watch(command, Path(folder), goals, COMPILING_SECONDS)
                 known = watch(command, Path(folder), goals, limit)
             self._known[name] = [result._asdict() for result in known]
             self._out.write_text(json.dumps(self._known, indent=1))
@@ -133,7 +137,10 @@ class Runs:
             words = [*program[1:], task.env_id, str(seed), run_dir]
             return [self._peers_python, str(ROOT / "benchmarks" / program[0]), *words]
         script, *flags = f"{task.command} --env-id {task.env_id} --seed {seed}".split()
-        return [sys.executable, str(ROOT / script), *flags, "--run-dir", run_dir]
+        root = ROOT
+        if who != task.command:  # a commit
+            copy_commit(who, root := folder / "code")
+        return [sys.executable, str(root / script), *flags, "--run-dir", run_dir]
 
 
 def median_seconds(results: list[Result]) -> float:
@@ -171,6 +178,19 @@ def measure(
     return theirs / ours
 
 
+def compare(runs: Runs, name: str, task: Task, seeds: list[int], commit: str) -> None:
+    """Prints the time to the task's last goal, here and at that commit, in turns."""
+    print(f"| {name}, seed | Steps | Seconds | Steps at {commit} | Its seconds |\n{'|---' * 5}|")
+    seconds = []
+    for seed in seeds:
+        pair = [runs.results(task, who, seed, OUR_LIMIT)[-1] for who in (task.command, commit)]
+        cells = [f"{x.steps:,} | {'over ' * (not x.has_reached)}{x.seconds:.0f}" for x in pair]
+        print("", seed, *cells, "", sep=" | ", flush=True)
+        seconds.append([result.seconds for result in pair])
+    ours, theirs = zip(*seconds, strict=True)
+    print(f"Median: {median(theirs) / median(ours):.2f}x. Slowest: {max(theirs) / max(ours):.2f}x.")
+
+
 def main(argv: list[str]) -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--peers-python", type=os.path.abspath, default=sys.executable)
@@ -178,6 +198,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--libraries", choices=LIBRARIES, nargs="+", default=LIBRARIES)
     parser.add_argument("--warm", action="store_true", help="with both sides' compiled code cached")
+    parser.add_argument("--commit", help="of this project, to race in place of the peers")
     for flag, kind, default, meaning in [
         ("--cutoff", float, 10, "stop a peer at this multiple of our median"),
         ("--peer-seeds", int, 3, "how many of the seeds a peer runs"),
@@ -202,6 +223,10 @@ def main(argv: list[str]) -> None:
 
     runs = Runs(options.out, options.peers_python, options.warm)
     print_machine()
+    if options.commit:
+        for name in options.tasks:
+            compare(runs, name, TASKS[name], options.seeds, options.commit)
+        return
     print("| Task | Score | Command | Seconds | Faster peer | Its seconds | Ratio |")
     print("|---|---|---|---|---|---|---|")
     ratios = [measure(runs, *race) for race in races]

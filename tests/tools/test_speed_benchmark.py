@@ -113,6 +113,20 @@ def test_the_time_to_a_score_is_set_against_the_faster_peers_median(cutoff, cell
     assert cells in capsys.readouterr().out
 
 
+def test_a_commit_is_compared_by_its_median_and_its_slowest_seed(capsys):
+    seconds = {"ours": [10, 20, 90], "abc": [60, 135, 30]}
+
+    class Known:
+        def results(self, task, who, seed, limit):
+            needed = seconds[who][seed]
+            return [None, time_to_score.Result(needed, needed < 100, 1_000, 0)]
+
+    time_to_score.compare(Known(), "task", time_to_score.Task("", 1, "ours", ()), [0, 1, 2], "abc")
+    shown = capsys.readouterr().out
+    assert "| 1 | 1,000 | 20 | 1,000 | over 135 |" in shown
+    assert "Median: 3.00x. Slowest: 1.50x." in shown
+
+
 def test_the_check_of_a_gpu_has_every_script():
     scripts = {path.stem for path in ROOT.glob("*.py") if "frugalrl.main(" in path.read_text()}
     assert gpu.SCRIPTS.keys() == scripts
