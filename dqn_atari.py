@@ -409,6 +409,7 @@ def dim_still_pixels(args: Args, model: Model, batch: Batch) -> Model:
         latest = jax.tree.map(lambda x: x.mean(axis=0, keepdims=True), rows)
         return optax.incremental_update(latest, averages, step_size=0.001)
 
+    # Eight rows are enough for so slow an average, and cost little.
     obs, next_obs = jax.tree.map(lambda x: to_float(x[:8]), (batch.obs, batch.next_obs))
     squares = jax.tree.map(lambda x, mean: (x - mean) ** 2, obs, model.pixel_mean)
     changes = jax.tree.map(lambda x, later: (later - x) ** 2 / args.n_step, obs, next_obs)

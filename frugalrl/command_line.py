@@ -62,6 +62,7 @@ _MEANING_OF_WEIGHTS = (
     "obs_epsilon",
     "obs_std",
     "embed_states",
+    "dim_still_pixels",
 )
 
 

@@ -47,6 +47,13 @@ def test_a_model_file_fills_the_target_network_and_its_pixel_statistics_stay():
     np.testing.assert_array_equal(last["model/pixel_mean/camera"], model["pixel_mean/camera"])
 
 
+def test_still_pixels_are_dimmed_only_if_they_were_in_the_source():
+    atari = "--env-id PongNoFrameskip-v4 --preset laptop --total-timesteps 8 --eval-episodes 0"
+    source = train(f"{atari} --no-dim-still-pixels")
+    new = train(f"{atari} --init-from run", "new")
+    assert saved_state(new).keys() == saved_state(source).keys()
+
+
 def test_a_resume_needs_its_source_no_more():
     short_run(ddpg, "Pendulum-v1")
     flags = f"--env-id Pendulum-v1 {SMALL[ddpg]} --total-timesteps 128 --eval-episodes 0"
