@@ -250,7 +250,7 @@ class QNetwork(nn.Module):
             layers = zip(args.conv_channels, args.conv_kernels, args.conv_strides, strict=True)
             for channels, kernel, stride in layers:
                 edges = padding(args, x, kernel, stride)
-                x = activation(nn.Conv(channels, (kernel, kernel), stride, edges, dtype=dtype)(x))
+                x = activation(frugalrl.Conv(channels, (kernel, kernel), stride, edges, dtype=dtype)(x))
             features.append(x.reshape(len(x), -1))
         for x in inputs.grids:  # each cell counts, so there is no stride
             features.append(activation(nn.Conv(16, (3, 3), dtype=dtype)(x)).reshape(len(x), -1))

@@ -19,6 +19,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jax.experimental.xla_metadata import set_xla_metadata
 
 from frugalrl import devices
 from frugalrl.args import OffPolicyArgs
@@ -312,7 +313,22 @@ def _general(x: Any, kernel: Any, strides: Any, padding: Any, **options: Any) ->
         return jax.lax.conv_general_dilated(x, kernel, strides, padding, **options)
     if isinstance(padding, str):
         padding = jax.lax.padtype_to_pads(x.shape[1:3], kernel.shape[:2], strides, padding)
+    height, width, channels, features = kernel.shape
+    # XLA's convolution takes three times as long where a window's row fills no whole register.
+    if tuple(strides) == (height, width) and width > 1 and width * channels % 8:
+        padded = jnp.pad(x, [(0, 0), *padding, (0, 0)])
+        with set_xla_metadata(inlineable="false"):  # fused with what makes x, it is not vectorised
+            tiles = _tiles(padded, height, width)
+        return tiles @ kernel.reshape(-1, features)
     return _plain(x, kernel, tuple(strides), tuple(map(tuple, padding)))
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _tiles(x: jax.Array, height: int, width: int) -> jax.Array:
+    """As [batch, rows, columns, the numbers of a tile]. Pixels past the last tile are left out."""
+    rows, columns = x.shape[1] // height, x.shape[2] // width
+    x = x[:, : rows * height, : columns * width].reshape(len(x), rows, height, columns, -1)
+    return x.swapaxes(2, 3).reshape(len(x), rows, columns, -1)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2, 3))

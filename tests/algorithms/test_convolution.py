@@ -16,6 +16,7 @@ from frugalrl.update import has_slow_convolution
         dict(kernel_size=(2, 2), strides=3, padding=2),
         dict(kernel_size=(5, 5), strides=5),
         dict(kernel_size=(3, 4), strides=(3, 4), padding="VALID"),
+        dict(kernel_size=(3, 8), strides=(3, 8)),
         dict(kernel_size=(1, 1)),
     ],
 )
