@@ -245,15 +245,16 @@ class QNetwork(nn.Module):
         args = self.args
         activation = getattr(nn, args.activation)
         dtype = jnp.bfloat16 if args.bfloat16 else None
+        conv = partial(frugalrl.Conv, dtype=dtype)
         features = []
         for x in inputs.pictures:
             layers = zip(args.conv_channels, args.conv_kernels, args.conv_strides, strict=True)
             for channels, kernel, stride in layers:
                 edges = padding(args, x, kernel, stride)
-                x = activation(frugalrl.Conv(channels, (kernel, kernel), stride, edges, dtype=dtype)(x))
+                x = activation(conv(channels, (kernel, kernel), stride, edges)(x))
             features.append(x.reshape(len(x), -1))
         for x in inputs.grids:  # each cell counts, so there is no stride
-            features.append(activation(nn.Conv(16, (3, 3), dtype=dtype)(x)).reshape(len(x), -1))
+            features.append(activation(conv(16, (3, 3))(x)).reshape(len(x), -1))
         embeddings = [nn.Embed(count, 16)(ids) for ids, count in inputs.categories]
         x = jnp.concatenate([*features, *embeddings, inputs.vector], axis=1, dtype=dtype)
         for size in args.hidden_sizes if features else args.mlp_sizes:
