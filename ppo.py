@@ -31,9 +31,7 @@ class Args(frugalrl.AlgorithmArgs):
     total_timesteps: Count = 500_000
     """steps to train for"""
     learning_rate: Positive = 2e-3
-    """the initial learning rate"""
-    optimizer: Literal["adam", "muon"] = "adam"
-    """muon orthogonalises each matrix's step, which is slower, but needs fewer samples of images"""
+    """Adam's initial learning rate"""
     num_envs: Count = 16
     """environments that step together"""
     num_steps: Annotated[int, frugalrl.Range(1, 10**6, "from 1 to 1e6")] = 128
@@ -100,8 +98,6 @@ class Args(frugalrl.AlgorithmArgs):
     """how many of the last images make an observation; by default 4 on Atari, and elsewhere 1"""
     normalize_pixels: bool = True
     """standardise each pixel by its running mean and variance"""
-    dim_still_pixels: bool = False
-    """then dim the pixels that seldom change, such as a score's"""
 
     on_atari: ClassVar[dict[str, Any]] = dict(  # the defaults that differ there
         total_timesteps=10_000_000,
@@ -156,17 +152,12 @@ PRESETS: dict[str, dict[str, Any]] = {
         ent_coef=0.0,
         learning_rate=2e-3,
         on_atari=dict(
-            hidden_sizes=(128,),
-            dim_still_pixels=True,
             num_steps=32,
-            num_minibatches=8,
             update_epochs=3,
             gamma=0.99,
             gae_lambda=0.9,
-            ent_coef=0.015,
-            vf_coef=2.0,
-            optimizer="muon",
-            learning_rate=6e-4,
+            ent_coef=0.01,
+            learning_rate=1e-3,
         ),
     ),
     "gpu": dict(num_envs=128, num_steps=32, num_minibatches=4, update_epochs=4),
@@ -298,49 +289,25 @@ class PixelStatistics(struct.PyTreeNode):
     mean: Any
     var: Any
     count: jax.Array
-    motion: Any = None  # with --dim-still-pixels, the mean square of the change in a step
 
     def including(self, obs: Any) -> "PixelStatistics":
         def moved(mean: jax.Array, var: jax.Array, rows: jax.Array) -> RunningMeanStd:
             return RunningMeanStd(mean[0], var[0], self.count).including(to_float(rows))
 
         each = jax.tree.map(moved, self.mean, self.var, obs)
-        return self.replace(
+        return PixelStatistics(
             mean=jax.tree.map(lambda _, stats: stats.mean[None], obs, each),
             var=jax.tree.map(lambda _, stats: stats.var[None], obs, each),
             count=self.count + len(jax.tree.leaves(obs)[0]),
         )
-
-    def including_motion(self, obs: Any) -> "PixelStatistics":
-        """`obs` is [steps, envs, ...], and `count` has its rows already."""
-
-        def moved(motion: jax.Array, steps: jax.Array) -> jax.Array:
-            squares = (to_float(steps[1:]) - to_float(steps[:-1])) ** 2
-            return motion + (squares - motion[None]).sum(axis=(0, 1))[None] / self.count
-
-        return self.replace(motion=jax.tree.map(moved, self.motion, obs))
-
-    @property
-    def scale(self) -> Any:
-        if self.motion is None:
-            return jax.tree.map(pixel_scale, self.var)
-        return jax.tree.map(dimmed_scale, self.var, self.motion)
 
 
 def to_float(obs: Any) -> Any:
     return obs.astype(np.float32) * np.float32(1 / 255 if obs.dtype == np.uint8 else 1)
 
 
-def pixel_scale(var: jax.Array) -> jax.Array:
-    return jax.lax.rsqrt(jnp.maximum(var, 0.05**2))  # some pixels never change
-
-
-def dimmed_scale(var: jax.Array, motion: jax.Array) -> jax.Array:
-    """A score's large digits would otherwise make each repeat of a situation look new."""
-    return jnp.clip((4 * motion + 1e-7) / (var + 1e-7), 0.05, 1) * pixel_scale(var)
-
-
-def standardize(image: Any, mean: jax.Array, scale: jax.Array) -> jax.Array:
+def standardize(image: Any, mean: jax.Array, var: jax.Array) -> jax.Array:
+    scale = jax.lax.rsqrt(jnp.maximum(var, 0.05**2))  # some pixels never change
     return jnp.clip((to_float(image) - mean) * scale, -5, 5)
 
 
@@ -356,7 +323,7 @@ class Model(struct.PyTreeNode):
 
     def inputs(self, obs: Any) -> frugalrl.Inputs:
         if self.network.args.normalize_pixels:
-            obs = self.layout.map_pictures(standardize, obs, self.pixels.mean, self.pixels.scale)
+            obs = self.layout.map_pictures(standardize, obs, self.pixels.mean, self.pixels.var)
         inputs = self.layout.inputs(obs)
         if self.obs_moments is None:
             return inputs
@@ -405,25 +372,8 @@ class Samples(NamedTuple):
     returns: jax.Array
 
 
-def muon(learning_rate: Any) -> optax.GradientTransformation:
-    """Muon (Jordan et al. 2024) for matrices and convolutions, and Adam for the rest."""
-
-    def as_matrix(weights: jax.Array) -> Any:
-        inputs = range(weights.ndim - 1)
-        return optax.contrib.MuonDimensionNumbers(inputs, output_axis=-1) if inputs else None
-
-    return optax.contrib.muon(
-        learning_rate,
-        beta=0.9,
-        consistent_rms=0.2,  # about the size of Adam's steps, so one learning rate serves both
-        muon_weight_dimension_numbers=partial(jax.tree.map, as_matrix),
-    )
-
-
 def make_optimizer(args: Args, learning_rate: Any) -> optax.GradientTransformation:
     clip = optax.clip_by_global_norm(args.max_grad_norm) if args.max_grad_norm else optax.identity()
-    if args.optimizer == "muon":
-        return optax.chain(clip, muon(learning_rate))
     return optax.chain(clip, optax.adam(learning_rate, eps=1e-5))
 
 
@@ -433,13 +383,12 @@ def init_state(args: Args, spec: Spec) -> State:
     inputs = spec.layout.inputs(spec.first_obs)
     params = network.init(init_key, inputs, init_carry(args, 1), jnp.ones(1, bool))
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape), spec.first_obs)
-    motion = zeros if args.dim_still_pixels else None
     model = Model(
         network=network,
         layout=spec.layout,
         choices=spec.choices,
         params=params,
-        pixels=PixelStatistics(mean=zeros, var=zeros, count=jnp.zeros(()), motion=motion),
+        pixels=PixelStatistics(mean=zeros, var=zeros, count=jnp.zeros(())),
         obs_moments=RunningMeanStd.empty(inputs.vector.shape[1:]) if args.normalize_obs else None,
     )
     return State(
@@ -545,7 +494,7 @@ def update(args: Args, state: State, rollout: Transition, progress: float) -> tu
         minibatch = jax.tree.map(lambda x: x[rows], samples)
         grads, metrics = jax.grad(ppo_loss, has_aux=True)(model.params, args, model, minibatch)
         frugalrl.log_norms("actor_critic", model.params, grads)
-        updates, opt_state = optimizer.update(grads, state.opt_state, model.params)
+        updates, opt_state = optimizer.update(grads, state.opt_state)
         model = model.replace(params=optax.apply_updates(model.params, updates))
         return state.replace(model=model, opt_state=opt_state), metrics
 
@@ -558,10 +507,7 @@ def update(args: Args, state: State, rollout: Transition, progress: float) -> tu
     metrics = jax.tree.map(jnp.mean, metrics)
     metrics["losses/explained_variance"] = 1 - advantages.var() / jnp.maximum(returns.var(), 1e-12)
     # The observations' statistics move only now, so that the ratios above start at 1.
-    model = update_statistics(state.model, samples.steps.obs)
-    if args.dim_still_pixels:
-        model = model.replace(pixels=model.pixels.including_motion(rollout.obs))
-    return state.replace(model=model), metrics
+    return state.replace(model=update_statistics(state.model, samples.steps.obs)), metrics
 
 
 @jax.jit

@@ -13,7 +13,7 @@ from helpers import (
     train_until,
     video_frames,
 )
-from trained import run_of, saved_state
+from trained import run_of
 
 import ppo
 import ppo_continuous
@@ -54,10 +54,7 @@ def test_ratios_start_at_1_with_images_and_masks(monkeypatch):
     seen = []
     spy_on_update(monkeypatch, lambda batch, result: seen.append((batch, result[1])), ppo)
     flags = f"--env-id user_envs:MaskedPicture {SMALL} --update-epochs 1 --num-minibatches 1"
-    flags += " --dim-still-pixels --optimizer muon"
-    train_until(128, f"{flags} --total-timesteps 256 --eval-episodes 0", script=ppo)
-    run = train(f"{flags} --total-timesteps 256 --eval-episodes 0", script=ppo)
-    assert saved_state(run)["model/pixels/motion/camera"].any()
+    train(f"{flags} --total-timesteps 256 --eval-episodes 0", script=ppo)
     for batch, metrics in seen:
         assert batch.obs["camera"].dtype == np.uint8
         assert abs(metrics["losses/old_approx_kl"]) < 1e-6 > metrics["losses/approx_kl"]

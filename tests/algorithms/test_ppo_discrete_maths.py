@@ -104,29 +104,3 @@ def test_pixel_statistics_are_those_of_all_rows():
     moments = moments.including({"x": rows[:3]}).including({"x": rows[3:]})
     np.testing.assert_allclose(moments.mean["x"][0], rows.mean(axis=0), 1e-5)
     np.testing.assert_allclose(moments.var["x"][0], rows.var(axis=0), 1e-5)
-
-
-def test_pixels_that_seldom_change_are_dimmed():
-    # A ball's pixel, one that changes once, and the background, in 100 steps of one environment.
-    steps = np.arange(100)
-    obs = np.uint8(255 * np.stack([steps % 2, steps >= 50, 0 * steps], axis=1))[:, None]
-    zeros = np.zeros((1, 3))
-    pixels = ppo.PixelStatistics(zeros, zeros, jnp.zeros(()), motion=zeros)
-    for _ in range(2):
-        pixels = pixels.including(obs[:, 0]).including_motion(obs)
-    assert pixels.motion[0] == pytest.approx([0.99, 0.01, 0], rel=0.01)
-    # The first two have a standard deviation of 0.5. The slow one's weight is 4 * 0.01 / 0.25.
-    assert pixels.scale[0] == pytest.approx([2, 0.16 * 2, 20], rel=0.01)
-    assert pixels.replace(motion=None).scale[0] == pytest.approx([2, 2, 20])
-
-
-def test_muon_steps_alike_in_a_matrixs_strong_and_weak_directions():
-    """A convolution counts as a matrix from a window's 4 numbers to its 2 channels."""
-    matrix = np.float32([[8, 0], [0, -1], [0, 0], [0, 0]])
-    grads = {"dense": matrix, "conv": matrix.reshape(2, 2, 1, 2), "bias": np.float32([8, -1])}
-    optimizer = ppo.make_optimizer(parse("--optimizer muon", ppo), 1.0)
-    steps, _ = optimizer.update(grads, optimizer.init(grads), grads)
-    # Each singular value becomes 0.2 * sqrt(4), as nearly as five iterations get there.
-    np.testing.assert_allclose(steps["dense"], -0.4 * np.sign(matrix), rtol=0.35)
-    np.testing.assert_allclose(steps["conv"].reshape(4, 2), steps["dense"], rtol=1e-5)
-    np.testing.assert_allclose(steps["bias"][0], -steps["bias"][1], rtol=1e-4)  # as in Adam
