@@ -315,7 +315,8 @@ def _general(x: Any, kernel: Any, strides: Any, padding: Any, **options: Any) ->
         padding = jax.lax.padtype_to_pads(x.shape[1:3], kernel.shape[:2], strides, padding)
     height, width, channels, features = kernel.shape
     # XLA's convolution takes three times as long where a window's row fills no whole register.
-    if tuple(strides) == (height, width) and width > 1 and width * channels % 8:
+    has_narrow_tiles = tuple(strides) == (height, width) and width > 1 and width * channels % 8
+    if has_narrow_tiles and not jax.config.values["jax_disable_jit"]:  # ONNX keeps a convolution
         padded = jnp.pad(x, [(0, 0), *padding, (0, 0)])
         with set_xla_metadata(inlineable="false"):  # fused with what makes x, it is not vectorised
             tiles = _tiles(padded, height, width)

@@ -103,7 +103,8 @@ def test_on_vectors_64_updates_in_a_call_make_a_program_as_small_as_2_do():
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU is slow at them there")
-def test_on_a_cpu_convolutions_stay_out_of_a_scan():
+def test_on_a_cpu_flaxs_convolutions_stay_out_of_a_scan(monkeypatch):
+    monkeypatch.setattr("frugalrl.Conv", dqn.nn.Conv)
     text = lowered_text(np.zeros((1, 8, 8), np.uint8), 64)
     assert "stablehlo.convolution" in text
     assert "stablehlo.while" not in text
@@ -140,7 +141,8 @@ def test_bfloat16_is_for_the_hidden_layers_alone(script):
     args, obs = parse("--bfloat16", script), np.zeros((1, 4, 84, 84), np.uint8)
     model = jax.eval_shape(lambda: script.init_state(args, spec_of(obs, 6))).model
     traced = jax.make_jaxpr(model.network.apply)(model.params, model.layout.inputs(obs))
-    layers = [e for e in traced.eqns if e.primitive.name in ("conv_general_dilated", "dot_general")]
+    products = ("conv_general_dilated", "custom_vjp_call", "dot_general")  # the second is a Conv
+    layers = [e for e in traced.eqns if e.primitive.name in products]
     types = [str(layer.invars[0].aval.dtype) for layer in layers]
     assert types == ["bfloat16"] * (len(args.conv_channels) + 1) + ["float32"] * 2
     assert {str(x.dtype) for x in [*jax.tree.leaves(model), *traced.out_avals]} == {"float32"}
