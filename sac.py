@@ -70,7 +70,7 @@ class Args(frugalrl.OffPolicyArgs):
     """updates that are gathered to run in one jitted call"""
 
     # Replay
-    n_step: Annotated[int, frugalrl.Range(1, 10**5, "from 1 to 1e5")] = 1
+    n_step: Annotated[int, frugalrl.Range(1, 10**5, "from 1 to 1e5")] = 3
     """rewards summed before bootstrapping; the steps between get no entropy bonus"""
     prioritized_replay: bool = False
     """prioritized replay (PER): sample in proportion to |TD error| ** alpha"""
@@ -108,6 +108,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         learning_starts=5_000,
         policy_frequency=1,
         alpha=1.0,
+        n_step=1,
         max_hold=1,
         normalize_obs=False,
         normalize_rewards=False,
@@ -115,7 +116,6 @@ PRESETS: dict[str, dict[str, Any]] = {
     "laptop": dict(
         num_envs=4,
         hidden_sizes=(64, 64),
-        n_step=3,
         policy_lr=6e-3,
         q_lr=6e-3,
         batch_size=128,
