@@ -99,7 +99,7 @@ def test_once_it_has_been_continued_the_plain_command_finds_it():
     (run,) = Path("runs").glob("sac__*")
     with stopped_at(400):
         run_script(ROOT / "sac.py", f"--run-dir {run} --trust-code")
-    run_script(ROOT / "sac.py", COMMANDS["sac"])
+    run_script(ROOT / "sac.py", f"{COMMANDS['sac']} --n-step 1")  # the default of its release
     assert list(Path("runs").glob("sac__*")) == [run]
     assert summary(run)["finished"]
 
