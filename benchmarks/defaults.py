@@ -5,14 +5,15 @@ python benchmarks/defaults.py --scripts ppo dqn_atari --tasks CartPole-v1
 python benchmarks/defaults.py --held-out --seeds 1
 
 A score is the mean of 50 episodes of the last model. The defaults were chosen with seeds from 11
-up, and never on the held-out tasks. A run that is stopped goes on when the command is repeated.
+up, and never on the held-out tasks. A run that is stopped goes on when the command is repeated,
+unless the code has changed.
 """
 
 import statistics
 from pathlib import Path
 from typing import NamedTuple
 
-from harness import make_parser, print_machine, read_rows, run_script
+from harness import folder_of_this_code, make_parser, print_machine, read_rows, run_script
 
 
 class Case(NamedTuple):
@@ -73,6 +74,7 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks/defaults"))
     options = parser.parse_args()
+    out = folder_of_this_code(options.out)
     print_machine()
     seeds = [f"Seed {seed}" for seed in options.seeds]
     header = ["Script", "Task", "Steps", *seeds, "Median", "Goal", "Met", "RL Zoo"]
@@ -83,7 +85,7 @@ if __name__ == "__main__":
             continue
         if case.task not in (options.tasks or [case.task]):
             continue
-        scores = [score_of(case, seed, options.out) for seed in options.seeds]
+        scores = [score_of(case, seed, out) for seed in options.seeds]
         median = statistics.median(scores)
         verdict = "" if case.goal is None else "yes" if median >= case.goal else "no"
         named = [f"`{case.script}.py`", case.task, f"{case.steps:,}"]

@@ -1,6 +1,7 @@
 """What the benchmarks share: running a script as a user would, and saying on what machine."""
 
 import argparse
+import hashlib
 import importlib.metadata
 import json
 import os
@@ -28,6 +29,13 @@ def print_machine() -> None:
     versions = [f"{name} {importlib.metadata.version(name)}" for name in ("jax", "envpool")]
     python = f"Python {platform.python_version()}"
     print(f"{os.cpu_count()} {platform.machine()} cores", python, *versions, sep=", ", flush=True)
+
+
+def folder_of_this_code(out: Path) -> Path:
+    """For runs that a repeated command goes on with. After an edit, it measures again."""
+    files = [*ROOT.glob("*.py"), *ROOT.glob("frugalrl/**/*.py"), *ROOT.glob("benchmarks/*.py")]
+    code = b"".join(file.read_bytes() for file in sorted(files))
+    return out / hashlib.sha256(code).hexdigest()[:8]
 
 
 def copy_commit(commit: str, target: Path) -> None:

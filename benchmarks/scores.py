@@ -3,7 +3,7 @@
 python benchmarks/scores.py minigrid ppo-hidden --seeds 1 2 3
 python benchmarks/scores.py ppo-pong --stop-at-goal
 
-A run that is stopped goes on when the command is repeated.
+A run that is stopped goes on when the command is repeated, unless the code has changed.
 """
 
 import statistics
@@ -13,7 +13,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from harness import PONG, RETURN, make_parser, print_machine, read_rows, read_summary, start_script
+from harness import (
+    PONG,
+    RETURN,
+    folder_of_this_code,
+    make_parser,
+    print_machine,
+    read_rows,
+    read_summary,
+    start_script,
+)
 
 
 class Case(NamedTuple):
@@ -115,9 +124,10 @@ if __name__ == "__main__":
     parser.add_argument("--stop-at-goal", action="store_true")
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
     options = parser.parse_args()
+    out = folder_of_this_code(options.out)
     print_machine()
     print("| Case | Seed | Steps to the goal | Steps | Score | Seconds |")
     print("|---|---|---|---|---|---|")
     for name in options.cases:
-        scores = [measure(name, seed, options.out, options.stop_at_goal) for seed in options.seeds]
+        scores = [measure(name, seed, out, options.stop_at_goal) for seed in options.seeds]
         print(f"| {name} | Mean | | | {statistics.fmean(scores):.3f} | |", flush=True)

@@ -8,8 +8,8 @@ python benchmarks/time_to_score.py --peers-python .venv-peers/bin/python
 The first two have RL Zoo's settings, and the others their makers'. RLtools needs a C++ compiler.
 The score is the mean of the last 20 training episodes. Every run starts with no compiled code, or
 with --warm after 40 s of the same command. On the first seed all of a task's peers race, and the
-one that wins or gets furthest runs the others. Finished runs are kept in the --out file, so a
-repeated command goes on.
+one that wins or gets furthest runs the others. Finished runs are kept under --out, so a
+repeated command goes on, unless the code has changed.
 
 With --commit, the rival is this project at that commit, and Pong's goal is 18:
 
@@ -28,7 +28,16 @@ from pathlib import Path
 from statistics import fmean, geometric_mean, median
 from typing import NamedTuple
 
-from harness import PONG, RETURN, ROOT, copy_commit, make_parser, new_rows, print_machine
+from harness import (
+    PONG,
+    RETURN,
+    ROOT,
+    copy_commit,
+    folder_of_this_code,
+    make_parser,
+    new_rows,
+    print_machine,
+)
 
 EPISODES = 20
 OUR_LIMIT = 1800  # seconds
@@ -104,9 +113,10 @@ class Runs:
     """Each is run once, and then remembered in a file."""
 
     def __init__(self, out: Path, peers_python: str, are_warm: bool) -> None:
-        self._out, self._peers_python, self._are_warm = out, peers_python, are_warm
-        self._known = json.loads(out.read_text()) if out.exists() else {}
-        out.parent.mkdir(parents=True, exist_ok=True)
+        self._peers_python, self._are_warm = peers_python, are_warm
+        self._file = folder_of_this_code(out) / "time_to_score.json"
+        self._known = json.loads(self._file.read_text()) if self._file.exists() else {}
+        self._file.parent.mkdir(parents=True, exist_ok=True)
 
     def results(self, task: Task, who: str, seed: int, limit: float) -> list[Result]:
         """For the task's goal, and for any further one."""
@@ -121,7 +131,7 @@ class Runs:
                     watch(command, Path(folder), goals, COMPILING_SECONDS)
                 known = watch(command, Path(folder), goals, limit)
             self._known[name] = [result._asdict() for result in known]
-            self._out.write_text(json.dumps(self._known, indent=1))
+            self._file.write_text(json.dumps(self._known, indent=1))
         print(name, *known, file=sys.stderr, flush=True)
         return known
 
@@ -205,7 +215,7 @@ def main(argv: list[str]) -> None:
     ]:
         meaning += "; one number for all tasks, or one for each"
         parser.add_argument(flag, type=kind, nargs="+", default=[default], help=meaning)
-    parser.add_argument("--out", type=Path, default=Path("runs/benchmarks/time_to_score.json"))
+    parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
     options = parser.parse_args(argv)
     count = len(options.tasks)
     limits = [

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import against_commit
 import gpu
+import harness
 import psutil
 import pytest
 import steps_per_second
@@ -125,6 +126,27 @@ def test_a_commit_is_compared_by_its_median_and_its_slowest_seed(capsys):
     shown = capsys.readouterr().out
     assert "| 1 | 1,000 | 20 | 1,000 | over 135 |" in shown
     assert "Median: 3.00x. Slowest: 1.50x." in shown
+
+
+@pytest.mark.parametrize("edited", ["ppo.py", "frugalrl/envs/make.py", "benchmarks/peers.py"])
+def test_a_finished_run_counts_again_until_the_code_changes(edited, monkeypatch):
+    monkeypatch.setattr(harness, "ROOT", Path("code"))
+    source = Path("code", edited)
+    source.parent.mkdir(parents=True)
+    source.write_text("gamma = 0.97")
+    times = iter([10, 20])
+    monkeypatch.setattr(
+        time_to_score, "watch", lambda *_: [time_to_score.Result(next(times), True, 1, 0)]
+    )
+
+    def seconds():
+        runs = time_to_score.Runs(Path("out"), sys.executable, are_warm=False)
+        task = time_to_score.TASKS["CartPole"]
+        return runs.results(task, task.command, seed=1, limit=60)[0].seconds
+
+    assert [seconds(), seconds()] == [10, 10]
+    source.write_text("gamma = 0.99")
+    assert seconds() == 20
 
 
 def test_the_check_of_a_gpu_has_every_script():
