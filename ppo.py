@@ -7,7 +7,7 @@ The recipe and the metrics are in docs/ppo.md, the environments in
 docs/environments.md, and the results in docs/results.md.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
@@ -24,7 +24,7 @@ from frugalrl import ArraySpec, Count, Envs, Fraction, NonNegative, Positive, Sp
 
 @dataclass(frozen=True, kw_only=True)
 class Args(frugalrl.AlgorithmArgs):
-    """Train PPO. All steps are agent steps, summed over the environments, but for --num-steps."""
+    """Train PPO. Steps are agent steps, summed over the environments unless a flag says "each"."""
 
     env_id: str = "CartPole-v1"
     """the environment: an envpool or Gymnasium id, or module:Class for your own"""
@@ -58,6 +58,16 @@ class Args(frugalrl.AlgorithmArgs):
     """weight of the value loss, which is half the squared error"""
     max_grad_norm: NonNegative = 0.5
     """clip the gradient to this norm; 0 for no clipping"""
+
+    # Self-imitation
+    imitation_coef: NonNegative = 0.0
+    """weight of self-imitation (SIL), which repeats actions that beat their value; 0 for none"""
+    imitation_vf_coef: NonNegative = 0.02
+    """weight of the value loss within that loss"""
+    imitation_steps: frugalrl.Size = 2048
+    """the last steps of each environment that are kept to imitate"""
+    imitation_batch_size: frugalrl.Size = 128
+    """kept steps that join each minibatch"""
 
     # Network
     conv_channels: tuple[frugalrl.Size, ...] = (32, 64, 64)
@@ -116,6 +126,8 @@ class Args(frugalrl.AlgorithmArgs):
         super().__post_init__()
         if not len(self.conv_channels) == len(self.conv_kernels) == len(self.conv_strides):
             raise UsageError("--conv-channels, --conv-kernels and --conv-strides differ in length")
+        if self.imitation_coef and self.imitation_steps < self.num_steps:
+            raise UsageError("--imitation-steps must hold a rollout, which has --num-steps")
         sequences = self.num_envs * self.num_steps // sequence_length(self)
         whole = "--num-envs" if self.recurrent else "--num-envs times --num-steps"
         frugalrl.require_divisor("--num-minibatches", self.num_minibatches, whole, sequences)
@@ -152,12 +164,18 @@ PRESETS: dict[str, dict[str, Any]] = {
         ent_coef=0.0,
         learning_rate=2e-3,
         on_atari=dict(
+            frame_size=(42, 42),
+            conv_kernels=(3, 4),
+            conv_strides=(3, 2),
+            hidden_sizes=(192,),
             num_steps=32,
+            num_minibatches=8,
             update_epochs=3,
-            gamma=0.99,
-            gae_lambda=0.9,
-            ent_coef=0.01,
-            learning_rate=1e-3,
+            gamma=0.98,
+            gae_lambda=0.95,
+            learning_rate=6e-4,
+            imitation_coef=8.0,
+            ent_coef=0.1,  # large, because imitation makes a policy sure of itself
         ),
     ),
     "gpu": dict(num_envs=128, num_steps=32, num_minibatches=4, update_epochs=4),
@@ -351,6 +369,7 @@ class State(struct.PyTreeNode):
     return_moments: RunningMeanStd  # the running mean and variance of running_returns
     running_returns: jax.Array  # [envs], discounted sums of each episode's rewards so far
     key: jax.Array
+    history: "History | None"  # None without self-imitation
 
 
 class Transition(NamedTuple):
@@ -372,9 +391,24 @@ class Samples(NamedTuple):
     returns: jax.Array
 
 
+class History(NamedTuple):
+    """A ring buffer of past rollouts, for self-imitation."""
+
+    steps: Transition  # [imitation_steps, envs, ...], with scaled rewards
+    oldest: jax.Array  # the row that is overwritten next
+
+
 def make_optimizer(args: Args, learning_rate: Any) -> optax.GradientTransformation:
     clip = optax.clip_by_global_norm(args.max_grad_norm) if args.max_grad_norm else optax.identity()
     return optax.chain(clip, optax.adam(learning_rate, eps=1e-5))
+
+
+def empty_history(args: Args, spec: Spec) -> History:
+    """Each row is an episode with no reward and no value, which nothing imitates."""
+    size = (args.imitation_steps, args.num_envs)
+    shapes = make_rollout(args, spec).example_batch()
+    steps = jax.tree.map(lambda x: jnp.zeros(size + x.shape[2:], x.dtype), shapes)
+    return History(steps._replace(starts=jnp.ones(size, bool)), oldest=jnp.zeros((), int))
 
 
 def init_state(args: Args, spec: Spec) -> State:
@@ -397,6 +431,7 @@ def init_state(args: Args, spec: Spec) -> State:
         return_moments=RunningMeanStd.empty((1,)),
         running_returns=jnp.zeros(args.num_envs),
         key=key,
+        history=empty_history(args, spec) if args.imitation_coef else None,
     )
 
 
@@ -440,6 +475,29 @@ def gae(args: Args, rollout: Transition, rewards: jax.Array) -> jax.Array:
     return advantages
 
 
+def make_samples(steps: Transition, advantages: jax.Array) -> Samples:
+    """Row t * envs + e is step t of environment e."""
+    samples = Samples(steps, advantages, returns=advantages + steps.values)
+    return jax.tree.map(lambda x: x.reshape(advantages.size, *x.shape[2:]), samples)
+
+
+def remember(args: Args, history: History, rollout: Transition) -> tuple[History, Samples]:
+    """The new history, and its steps with their Monte Carlo returns."""
+    rows = (history.oldest + jnp.arange(args.num_steps)) % args.imitation_steps
+    steps = jax.tree.map(lambda old, new: old.at[rows].set(new), history.steps, rollout)
+    oldest = (history.oldest + args.num_steps) % args.imitation_steps
+    in_order = jax.tree.map(lambda x: jnp.roll(x, -oldest, axis=0), steps)
+    advantages = gae(replace(args, gae_lambda=1.0), in_order, in_order.rewards)
+    return History(steps, oldest), make_samples(steps, jnp.roll(advantages, oldest, axis=0))
+
+
+def draw_to_imitate(args: Args, past: Samples, key: jax.Array) -> Samples:
+    """In proportion to how far a step's return beat the value that it had then."""
+    priorities = jnp.maximum(past.advantages, 0)
+    rows = jax.random.choice(key, len(priorities), (args.imitation_batch_size,), p=priorities)
+    return jax.tree.map(lambda x: x[rows], past)
+
+
 def log_prob_of(actions: jax.Array, log_probs: jax.Array) -> jax.Array:
     """The choices are independent, so their log-probabilities add up."""
     return jnp.take_along_axis(log_probs, actions[..., None], axis=2).sum(axis=(1, 2))
@@ -472,6 +530,18 @@ def ppo_loss(params: Any, args: Args, model: Model, samples: Samples) -> tuple[j
     }
 
 
+def imitation_loss(params: Any, args: Args, model: Model, samples: Samples) -> jax.Array:
+    """Self-imitation (Oh et al. 2018). PPO alone takes one small step from a rare success."""
+    steps = samples.steps
+    model = model.replace(params=params)
+    log_probs, values, _ = model.outputs(steps.obs, steps.carry, steps.starts)
+    gains = jnp.maximum(samples.returns - values, 0)
+    gains *= samples.advantages > 0  # others are drawn only if no step beat its value
+    policy_loss = -jnp.mean(log_prob_of(steps.actions, log_probs) * jax.lax.stop_gradient(gains))
+    value_loss = jnp.mean(gains**2) / 2
+    return args.imitation_coef * (policy_loss + args.imitation_vf_coef * value_loss)
+
+
 def learning_rate_at(args: Args, progress: Any) -> Any:
     return args.learning_rate * (1 - progress) if args.anneal_lr else args.learning_rate
 
@@ -480,11 +550,11 @@ def learning_rate_at(args: Args, progress: Any) -> Any:
 def update(args: Args, state: State, rollout: Transition, progress: float) -> tuple[State, Any]:
     """Advantages, epochs and minibatches. `progress` goes from 0 to 1 over the run."""
     state, rewards = scale_rewards(args, state, rollout)
-    advantages = gae(args, rollout, rewards)
-    returns = advantages + rollout.values
-    samples = jax.tree.map(  # row t * envs + e is step t of environment e
-        lambda x: x.reshape(rewards.size, *x.shape[2:]), Samples(rollout, advantages, returns)
-    )
+    rollout = rollout._replace(rewards=rewards)
+    samples = make_samples(rollout, gae(args, rollout, rewards))
+    if state.history is not None:
+        history, past = remember(args, state.history, rollout)
+        state = state.replace(history=history)
     rows_by_env = jnp.arange(rewards.size).reshape(rewards.shape).T
     sequences = rows_by_env.reshape(-1, sequence_length(args))
     optimizer = make_optimizer(args, learning_rate_at(args, progress))
@@ -493,6 +563,13 @@ def update(args: Args, state: State, rollout: Transition, progress: float) -> tu
         model = state.model
         minibatch = jax.tree.map(lambda x: x[rows], samples)
         grads, metrics = jax.grad(ppo_loss, has_aux=True)(model.params, args, model, minibatch)
+        if state.history is not None:
+            key, draw_key = jax.random.split(state.key)
+            state = state.replace(key=key)
+            imitated = draw_to_imitate(args, past, draw_key)
+            loss, more = jax.value_and_grad(imitation_loss)(model.params, args, model, imitated)
+            grads = jax.tree.map(jnp.add, grads, more)
+            metrics["losses/imitation_loss"] = loss
         frugalrl.log_norms("actor_critic", model.params, grads)
         updates, opt_state = optimizer.update(grads, state.opt_state)
         model = model.replace(params=optax.apply_updates(model.params, updates))
@@ -505,7 +582,8 @@ def update(args: Args, state: State, rollout: Transition, progress: float) -> tu
 
     state, metrics = jax.lax.scan(epoch, state, length=args.update_epochs)
     metrics = jax.tree.map(jnp.mean, metrics)
-    metrics["losses/explained_variance"] = 1 - advantages.var() / jnp.maximum(returns.var(), 1e-12)
+    unexplained = samples.advantages.var() / jnp.maximum(samples.returns.var(), 1e-12)
+    metrics["losses/explained_variance"] = 1 - unexplained
     # The observations' statistics move only now, so that the ratios above start at 1.
     return state.replace(model=update_statistics(state.model, samples.steps.obs)), metrics
 

@@ -39,6 +39,13 @@ def test_learns_with_no_illegal_action(env, more):
     assert score(train(flags, script=ppo)) >= 9
 
 
+def test_self_imitation_alone_learns_with_no_illegal_action(monkeypatch):
+    monkeypatch.setattr(ppo, "ppo_loss", lambda *_: (0.0, {}))
+    imitation = "--imitation-coef 1 --imitation-steps 64 --imitation-vf-coef 1"
+    flags = f"--env-id user_envs:Masked {SMALL} --gamma 0 --total-timesteps 4096 {imitation}"
+    assert score(train(flags, script=ppo)) > 7.5  # chance has 5, and the best policy 10
+
+
 @pytest.mark.slow
 def test_memory_recalls_a_cue_from_an_earlier_rollout_in_training_evaluations_and_videos(capsys):
     flags = f"--env-id user_envs:Recall {SMALL} --num-steps 6 --total-timesteps 6720"
@@ -96,3 +103,5 @@ def test_each_ppo_names_the_other_and_sizes_must_divide():
         train("--env-id CartPole-v1", script=ppo_continuous)
     with pytest.raises(UsageError, match="--num-minibatches 4 does not divide --num-envs 6"):
         parse("--num-envs 6 --num-minibatches 4 --recurrent", ppo)
+    with pytest.raises(UsageError, match="--imitation-steps must hold a rollout"):
+        parse("--imitation-coef 1 --imitation-steps 127", ppo)

@@ -104,3 +104,41 @@ def test_pixel_statistics_are_those_of_all_rows():
     moments = moments.including({"x": rows[:3]}).including({"x": rows[3:]})
     np.testing.assert_allclose(moments.mean["x"][0], rows.mean(axis=0), 1e-5)
     np.testing.assert_allclose(moments.var["x"][0], rows.var(axis=0), 1e-5)
+
+
+def test_self_imitation_counts_only_returns_above_the_value():
+    """The value is 1. The second return is below it, and the third did not beat its own value."""
+    args, model = with_outputs([0, LOG_3], "--imitation-coef 2 --imitation-vf-coef 0.1", value=1.0)
+    samples = samples_of([[1, 1]] * 3, [[0], [1], [1]], [1] * 3, [1, 1, 0], [4, 0, 5])
+    loss, grads = jax.value_and_grad(ppo.imitation_loss)(model.params, args, model, samples)
+    assert loss == pytest.approx(2 * (3 * 2 * LOG_2 + 0.1 * 3**2 / 2) / 3)
+    np.testing.assert_allclose(grads["params"]["Dense_0"]["bias"], [-1.5, 1.5], 1e-6)
+    np.testing.assert_allclose(grads["params"]["Dense_1"]["bias"], [-0.2], 1e-6)
+
+
+def test_steps_are_imitated_in_proportion_to_their_gain():
+    past = samples_of([[1]] * 4, [[0], [1], [2], [3]], [1] * 4, [1, -5, 0, 3], [0] * 4)
+    past = jax.tree.map(jnp.asarray, past)
+    drawn = ppo.draw_to_imitate(parse("--imitation-batch-size 4000", ppo), past, jax.random.key(0))
+    shares = np.bincount(drawn.steps.actions[:, 0]) / 4000
+    assert shares[1:3].tolist() == [0, 0]
+    assert shares[3] == pytest.approx(0.75, abs=0.03)
+
+
+def test_a_past_return_crosses_rollouts_but_no_episodes_end():
+    """The episode has rewards of 1, 2 and 4. The next has 8, and is then worth 16."""
+    flags = "--imitation-coef 1 --imitation-steps 3 --num-envs 1 --num-steps 2 --num-minibatches 1"
+    args = parse(f"{flags} --gamma 0.5 --gae-lambda 0.3", ppo)
+    with make(actions="choices") as envs:
+        history = ppo.empty_history(args, envs.describe())
+    for starts, rewards, end_values in [([1, 0], [1, 2], [9, 9]), ([0, 1], [4, 8], [0, 16])]:
+        rollout = jax.tree.map(lambda x: x[:2], history.steps)._replace(
+            starts=np.array(starts, bool)[:, None],
+            rewards=np.float32(rewards)[:, None],
+            values=np.ones((2, 1), np.float32),
+            end_values=np.float32(end_values)[:, None],
+        )
+        history, past = ppo.remember(args, history, rollout)
+    assert past.steps.rewards.tolist() == [8, 2, 4]  # the newest step took the oldest one's row
+    assert past.returns.tolist() == [16, 4, 4]
+    assert past.advantages.tolist() == [15, 3, 3]

@@ -54,7 +54,7 @@ CASES = {
     "ppo": (
         ppo,
         f"{WALK} --num-envs 4 --num-steps 16 --mlp-sizes 8 --recurrent --memory-size 8 "
-        "--num-minibatches 4 --update-epochs 4",
+        "--num-minibatches 4 --update-epochs 4 --imitation-coef 1 --imitation-steps 40",
     ),
     "ppo_continuous": (
         ppo_continuous,
