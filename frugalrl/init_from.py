@@ -17,7 +17,7 @@ from frugalrl.run_dir import locate_model
 Arrays = dict[str, np.ndarray]
 _MODEL = "model/"
 # These belong to the new run or to its task, as do all counters and random keys.
-_NEVER = re.compile(r"(.*/)?(\w*opt_state|bounds|running_returns)(/.*)?")
+_NEVER = re.compile(r"(.*/)?(\w*opt_state|bounds|running_returns|history)(/.*)?")
 
 
 class Start(NamedTuple):

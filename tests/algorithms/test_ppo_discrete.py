@@ -18,6 +18,7 @@ from trained import run_of
 import ppo
 import ppo_continuous
 from frugalrl import UsageError
+from frugalrl.init_from import init_from
 
 SMALL = (
     "--mlp-sizes 16 --memory-size 16 --hidden-sizes 16 --conv-channels 4 --conv-kernels 8 "
@@ -44,6 +45,18 @@ def test_self_imitation_alone_learns_with_no_illegal_action(monkeypatch):
     imitation = "--imitation-coef 1 --imitation-steps 64 --imitation-vf-coef 1"
     flags = f"--env-id user_envs:Masked {SMALL} --gamma 0 --total-timesteps 4096 {imitation}"
     assert score(train(flags, script=ppo)) > 7.5  # chance has 5, and the best policy 10
+
+
+def test_init_from_leaves_the_history_behind():
+    """Its rewards would come without their actions, as only floats are taken."""
+    flags = f"--env-id user_envs:Masked {SMALL} --imitation-coef 1 --imitation-steps 16"
+    source = train(f"{flags} --total-timesteps 128 --eval-episodes 0", script=ppo)
+    args = parse(flags, ppo)
+    with ppo.make_envs(args, num_envs=1, seed=1, structured=True) as envs:
+        new = ppo.init_state(args, envs.describe())
+    started = init_from(str(source), new).state
+    assert started.return_moments.count == 128
+    assert not started.history.steps.rewards.any()
 
 
 @pytest.mark.slow
