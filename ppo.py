@@ -369,7 +369,7 @@ class State(struct.PyTreeNode):
     return_moments: RunningMeanStd  # the running mean and variance of running_returns
     running_returns: jax.Array  # [envs], discounted sums of each episode's rewards so far
     key: jax.Array
-    history: "History | None"  # None without self-imitation
+    history: "History | None" = None  # without self-imitation
 
 
 class Transition(NamedTuple):
