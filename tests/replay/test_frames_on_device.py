@@ -1,5 +1,7 @@
 """Batches that are built on the device are those of the host, for far fewer bytes."""
 
+import gc
+
 import jax
 import numpy as np
 import pytest
@@ -68,6 +70,7 @@ def test_the_devices_memory_is_taken_before_the_first_step():
     def held():
         return sum(array.nbytes for array in jax.live_arrays() if array.shape[1:] == (16,))
 
+    gc.collect()  # or an earlier test's arrays may be freed between the two counts
     replay, before = Replay(60, SPEC), held()
     replay_device.attach(replay, {("screen",): 160_000}, devices.free_device_memory)
     assert held() - before == 160_000
