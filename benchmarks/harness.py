@@ -38,11 +38,18 @@ def folder_of_this_code(out: Path) -> Path:
     return out / hashlib.sha256(code).hexdigest()[:8]
 
 
-def copy_commit(commit: str, target: Path) -> None:
-    command = ["git", "archive", commit, "frugalrl", ":(glob)*.py"]
-    archive = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE)
-    if archive.returncode:
+def hash_of(commit: str) -> str:
+    """A branch or HEAD may move between two runs, and a hash does not."""
+    command = ["git", "rev-parse", "--verify", "--short", f"{commit}^{{commit}}"]
+    found = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    if found.returncode:
         sys.exit(f"git cannot read commit {commit} here.")
+    return found.stdout.strip()
+
+
+def copy_commit(commit: str, target: Path) -> None:
+    command = ["git", "archive", hash_of(commit), "frugalrl", ":(glob)*.py"]
+    archive = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True)
     target.mkdir()
     subprocess.run(["tar", "-x", "-C", target], input=archive.stdout, check=True)
 

@@ -34,6 +34,7 @@ from harness import (
     ROOT,
     copy_commit,
     folder_of_this_code,
+    hash_of,
     make_parser,
     new_rows,
     print_machine,
@@ -208,7 +209,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--libraries", choices=LIBRARIES, nargs="+", default=LIBRARIES)
     parser.add_argument("--warm", action="store_true", help="with both sides' compiled code cached")
-    parser.add_argument("--commit", help="of this project, to race in place of the peers")
+    parser.add_argument("--commit", type=hash_of, help="of this project, to race instead of peers")
     for flag, kind, default, meaning in [
         ("--cutoff", float, 10, "stop a peer at this multiple of our median"),
         ("--peer-seeds", int, 3, "how many of the seeds a peer runs"),

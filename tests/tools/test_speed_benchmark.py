@@ -1,6 +1,7 @@
 """The benchmark reaches into the scripts, so an edit to them can break it. No speed is asserted."""
 
 import json
+import subprocess
 import sys
 from pathlib import Path
 
@@ -147,6 +148,24 @@ def test_a_finished_run_counts_again_until_the_code_changes(edited, monkeypatch)
     assert [seconds(), seconds()] == [10, 10]
     source.write_text("gamma = 0.99")
     assert seconds() == 20
+
+
+def test_a_race_against_a_branch_is_run_again_when_the_branch_moves(monkeypatch):
+    monkeypatch.setattr(harness, "ROOT", Path.cwd())
+    rivals = []
+    monkeypatch.setattr(time_to_score, "compare", lambda *given: rivals.append(given[-1]))
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    subprocess.run([*git, "init"], check=True)
+    race = ["--tasks", "Pong", "--commit", "HEAD"]
+    for message in ("first", "second"):
+        subprocess.run(
+            [*git, "commit", "--allow-empty", "--no-gpg-sign", "-m", message], check=True
+        )
+        time_to_score.main(race)
+        time_to_score.main(race)
+    assert rivals[0] == rivals[1] != rivals[2] == rivals[3]
+    with pytest.raises(SystemExit, match="git cannot read commit mian"):
+        time_to_score.main(["--commit", "mian"])
 
 
 def test_the_check_of_a_gpu_has_every_script():
