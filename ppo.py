@@ -54,6 +54,8 @@ class Args(frugalrl.AlgorithmArgs):
     """also clip the values to within clip-coef of the old ones"""
     ent_coef: NonNegative = 0.003
     """weight of the entropy bonus"""
+    anneal_entropy: bool = False
+    """anneal ent-coef to 0, with the square of the share of the run that is left"""
     vf_coef: NonNegative = 0.5
     """weight of the value loss, which is half the squared error"""
     max_grad_norm: NonNegative = 0.5
@@ -176,6 +178,8 @@ PRESETS: dict[str, dict[str, Any]] = {
             learning_rate=6e-4,
             imitation_coef=8.0,
             ent_coef=0.1,  # large, because imitation makes a policy sure of itself
+            anneal_entropy=True,  # or else random actions lose a few points to the end
+            anneal_lr=False,
         ),
     ),
     "gpu": dict(num_envs=128, num_steps=32, num_minibatches=4, update_epochs=4),
@@ -503,8 +507,9 @@ def log_prob_of(actions: jax.Array, log_probs: jax.Array) -> jax.Array:
     return jnp.take_along_axis(log_probs, actions[..., None], axis=2).sum(axis=(1, 2))
 
 
-def ppo_loss(params: Any, args: Args, model: Model, samples: Samples) -> tuple[jax.Array, Any]:
+def ppo_loss(params: Any, args: Args, model: Model, samples: Samples, progress: Any) -> Any:
     steps, advantages, clip = samples.steps, samples.advantages, args.clip_coef
+    ent_coef = args.ent_coef * (1 - progress) ** 2 if args.anneal_entropy else args.ent_coef
     carry = steps.carry[:: sequence_length(args)]  # at the start of each sequence
     log_probs, values, _ = model.replace(params=params).outputs(steps.obs, carry, steps.starts)
     log_ratios = log_prob_of(steps.actions, log_probs) - steps.log_probs
@@ -520,7 +525,7 @@ def ppo_loss(params: Any, args: Args, model: Model, samples: Samples) -> tuple[j
         errors = jnp.maximum(errors, (clipped_values - samples.returns) ** 2)
     value_loss = errors.mean() / 2
     entropy = -jnp.sum(jnp.exp(log_probs) * log_probs, axis=(1, 2)).mean()
-    return policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy, {
+    return policy_loss + args.vf_coef * value_loss - ent_coef * entropy, {
         "losses/policy_loss": policy_loss,
         "losses/value_loss": value_loss,
         "losses/entropy": entropy,
@@ -562,7 +567,8 @@ def update(args: Args, state: State, rollout: Transition, progress: float) -> tu
     def gradient_step(state: State, rows: jax.Array) -> tuple[State, Any]:
         model = state.model
         minibatch = jax.tree.map(lambda x: x[rows], samples)
-        grads, metrics = jax.grad(ppo_loss, has_aux=True)(model.params, args, model, minibatch)
+        grads_and_metrics = jax.grad(ppo_loss, has_aux=True)
+        grads, metrics = grads_and_metrics(model.params, args, model, minibatch, progress)
         if state.history is not None:
             key, draw_key = jax.random.split(state.key)
             state = state.replace(key=key)

@@ -83,7 +83,7 @@ def test_the_loss_and_its_gradient_are_those_of_ppo_py():
         return (
             jax.value_and_grad(ppo_compiled.ppo_loss, has_aux=True)(params, ours, model, samples),
             jax.value_and_grad(ppo.ppo_loss, has_aux=True)(
-                params, theirs, other, ppo.Samples(steps, advantages, returns)
+                params, theirs, other, ppo.Samples(steps, advantages, returns), 0.0
             ),
         )
 

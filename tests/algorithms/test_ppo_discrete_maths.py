@@ -51,7 +51,7 @@ def test_the_loss_and_the_masked_entropy(flags, value_loss):
     """The chances are 1/4 and 3/4 in the first row. In the second, 1/2 and 1/2."""
     args, model = with_outputs([0, LOG_3, 0], f"--no-norm-adv --ent-coef 0.01 {flags}", value=1.0)
     samples = samples_of([[1, 1, 0], [1, 0, 1]], [[1], [2]], [0.5, 0.25], [2, -1], [3, 0])
-    loss, metrics = ppo.ppo_loss(model.params, args, model, samples)
+    loss, metrics = ppo.ppo_loss(model.params, args, model, samples, 0.5)
     policy_loss = -(1.2 * 2 + 2 * -1) / 2  # only the ratio that gains is clipped
     entropy = (2 * LOG_2 - 0.75 * LOG_3 + LOG_2) / 2
     assert metrics["losses/policy_loss"] == pytest.approx(policy_loss)
@@ -61,12 +61,20 @@ def test_the_loss_and_the_masked_entropy(flags, value_loss):
     assert loss == pytest.approx(policy_loss + 0.5 * value_loss - 0.01 * entropy, rel=1e-5)
 
 
+@pytest.mark.parametrize(("progress", "ent_coef"), [(0, 0.1), (0.5, 0.025), (1, 0)])
+def test_the_entropy_bonus_is_annealed(progress, ent_coef):
+    args, model = with_outputs([0, 0, 0], "--anneal-entropy --ent-coef 0.1 --vf-coef 0")
+    samples = samples_of([[1, 1, 0]], [[1]], [0.5], [0], [0])
+    loss, _ = ppo.ppo_loss(model.params, args, model, samples, progress)
+    assert loss == pytest.approx(-ent_coef * LOG_2)
+
+
 @pytest.mark.parametrize("head", ["softmax", "mellowmax"])
 def test_an_illegal_action_gets_no_gradient(head):
     args, model = with_outputs([0, 1, 500], f"--head {head}")
     samples = samples_of([[1, 1, 0]], [[1]], [0.7], [1], [0])
     gradients = jax.jit(jax.grad(ppo.ppo_loss, has_aux=True), static_argnums=1)
-    grads, _ = gradients(model.params, args, model, samples)
+    grads, _ = gradients(model.params, args, model, samples, 0.0)
     assert np.sign(grads["params"]["Dense_0"]["bias"]).tolist() == [1, -1, 0]
 
 
