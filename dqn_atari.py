@@ -1,6 +1,7 @@
 """DQN (Mnih et al. 2015), with its usual extensions as flags.
 
-They are dueling heads, n-step returns, double Q-learning and prioritized replay (PER).
+They are dueling heads, n-step returns, double Q-learning, prioritized replay (PER) and
+self-imitation.
 
     python dqn_atari.py --env-id PongNoFrameskip-v4
     python dqn_atari.py --env-id PongNoFrameskip-v4 --preset laptop
@@ -85,6 +86,16 @@ class Args(frugalrl.OffPolicyArgs):
     """the loss on the TD error; huber undervalues a rare large reward"""
     double_q: bool = True
     """double Q-learning: the online network chooses the action that the target one values"""
+
+    # Self-imitation
+    imitation_coef: NonNegative = 0.0
+    """weight of the loss that repeats actions whose return beat the Q-values; 0 for none"""
+    imitation_vf_coef: NonNegative = 0.1
+    """within that loss, the weight of raising a Q-value to such a return"""
+    imitation_temperature: Positive = 0.02
+    """of the softmax over Q-values, which that loss takes for the policy"""
+    success_share: Annotated[float, frugalrl.Range(0.01, 0.99, "from 0.01 to 0.99")] = 0.4
+    """with that loss, the share of a batch that is drawn from recent steps with high returns"""
 
     # Optimisation
     anneal_steps: Annotated[Whole, frugalrl.Formerly(0)] = 200_000
@@ -211,6 +222,8 @@ PRESETS: dict[str, dict[str, Any]] = {
             learning_starts=4_000,
             target_network_frequency=500,
             prioritized_replay=True,
+            gamma=0.98,
+            imitation_coef=1.3,
             dim_still_pixels=True,
             exploration_steps=SHORT_EXPLORATION,
         ),
@@ -444,6 +457,17 @@ def td_targets(args: Args, state: State, batch: Batch) -> jax.Array:
     return batch.rewards + batch.discounts * next_values
 
 
+def imitation_losses(args: Args, model: Model, all_q: jax.Array, batch: Any) -> jax.Array:
+    """Self-imitation (Oh et al. 2018). An unknown return is -inf, and so has no loss."""
+    all_q, returns = all_q / model.reward_unit, batch.returns / model.reward_unit
+    taken = jnp.arange(len(all_q)), batch.actions
+    gains = jax.lax.stop_gradient(nn.relu(returns - all_q.max(axis=1)))
+    log_probs = nn.log_softmax(all_q / args.imitation_temperature)[taken]
+    policy_losses = -gains * args.imitation_temperature * log_probs
+    value_losses = nn.relu(returns - all_q[taken]) ** 2 / 2
+    return policy_losses + args.imitation_vf_coef * value_losses
+
+
 def td_loss(params: Any, args: Args, state: State, batch: Batch) -> tuple[jax.Array, Any]:
     """The loss, with the Q-values of the actions taken and their scaled errors."""
     targets = td_targets(args, state, batch)
@@ -451,6 +475,8 @@ def td_loss(params: Any, args: Args, state: State, batch: Batch) -> tuple[jax.Ar
     q = all_q[jnp.arange(len(targets)), batch.actions]
     errors = (q - targets) / state.model.reward_unit
     losses = optax.huber_loss(errors) if args.loss == "huber" else errors**2
+    if args.imitation_coef:
+        losses += args.imitation_coef * imitation_losses(args, state.model, all_q, batch)
     return jnp.mean(batch.weights * losses), (q, errors)
 
 
@@ -582,6 +608,7 @@ def make_replay(args: Args, spec: Spec) -> Replay:
         spec.obs,
         compress=None if args.compress_replay else False,  # None is for images alone
         alpha=args.priority_alpha if args.prioritized_replay else 0,
+        success_share=args.success_share if args.imitation_coef else 0,
         batch_size=args.batch_size,
         updates_per_call=args.updates_per_call,
         n_step=args.n_step,

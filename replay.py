@@ -26,7 +26,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -48,6 +48,10 @@ _MAX_DEFERRED = 32  # and no more batches of them wait at once
 _MAX_QUEUED = 8  # batches that are drawn ahead
 _HER_SHARE = 0.8  # of a batch's rows get a new goal: four for each real one, as published
 _HER_REACH = 1_000  # a new goal lies at most this many steps ahead
+_SUCCESS_WINDOW = 32_768  # successes are drawn among this many of the newest transitions
+_SUCCESS_CANDIDATES = 8  # for each success, as ranking all transitions would be slow
+_RETURN_TAIL = 0.075  # a return leaves out the rewards whose discount is this or less
+_RETURN_REACH = 1_000  # and is unknown if it needs more steps than this
 _INFOS = "step infos"  # a column of bytes, for a `hindsight` that reads them
 _SMALL_FRAME = 2048  # plain frames below this stay in one array, where NumPy gathers them quickly
 _LZ4_REACH = 65_535  # lz4 looks no further back, so larger frames gain nothing from neighbours
@@ -117,7 +121,8 @@ class Replay:
     and `columns` maps the names of further columns to specs. With `stacked`, the first axis of an
     observation is a stack of frames, oldest first. An `alpha` above 0 samples in proportion to
     priority ** alpha (PER). `hindsight(achieved_goals, desired_goals)` gives rewards, and turns on
-    hindsight experience replay (HER). The arguments from `batch_size` on are for `batches`.
+    hindsight experience replay (HER). A `success_share` of each batch is drawn by its discounted
+    return, and batches then have `returns`. The arguments from `batch_size` on are for `batches`.
     """
 
     def __init__(
@@ -134,6 +139,7 @@ class Replay:
         seed: int | None = None,
         columns: dict[str, Any] | None = None,
         hindsight: Callable[[Any, Any], np.ndarray] | None = None,
+        success_share: float = 0.0,
         batch_size: int = 32,
         n_step: int = 1,
         gamma: float = 0.99,
@@ -147,9 +153,14 @@ class Replay:
             raise ValueError(f"alpha must be from 0 to 1, not {alpha}")
         if hindsight and sequences:
             raise ValueError("hindsight works on n-step windows, and not on sequences")
+        if not 0 <= success_share < 1:
+            raise ValueError(f"success_share must be from 0 to below 1, not {success_share}")
+        if success_share and (hindsight or sequences):
+            raise ValueError("success_share works with neither hindsight nor sequences")
         if min(batch_size, n_step, updates_per_call) < 1:
             raise ValueError("batch_size, n_step and updates_per_call must be at least 1")
         self.capacity, self.alpha, self.hindsight = int(capacity), alpha, hindsight
+        self.success_share = success_share
         self.batch_size, self.updates_per_call = batch_size, updates_per_call
         self.n_step, self.gamma, self.sequences = n_step, gamma, sequences
         self.column_specs = dict(columns or {})
@@ -170,7 +181,8 @@ class Replay:
         self._pack_info: Any = getattr(hindsight, "pack_info", None)
         if self._pack_info:  # `hindsight` then takes the steps' infos as a third argument
             self._columns[_INFOS] = np.zeros(0, object)
-        self._batch_type = _with_columns(Batch, *self.column_specs)
+        returns = ["returns"] if success_share else []
+        self._batch_type = _with_columns(Batch, *self.column_specs, *returns)
         self._sequences_type = _with_columns(Sequences, *self.column_specs)
         self._successors = np.zeros(0, np.int32)  # slot of the episode's next transition
         # For each stream, the longest idle first: its newest index, and whether the episode ended.
@@ -410,33 +422,36 @@ class Replay:
         future.add_done_callback(self._unfinished.discard)
         return future
 
-    def _draw(self, batch_size: int, length: int, beta: float, updates: int) -> tuple[Any, ...]:
-        """Slots and mask, both [rows, length], weights and indices. Padding repeats a slot."""
+    def _draw(self, batch_size: int, beta: float, updates: int) -> tuple[np.ndarray, np.ndarray]:
+        """Slots and their importance weights, both [updates * batch_size]."""
         if len(self) == 0:
             raise ValueError("the replay is empty")
-        if batch_size < 1 or length < 1:
-            raise ValueError(f"cannot draw {batch_size} samples of {length} steps")
+        if batch_size < 1:
+            raise ValueError(f"cannot draw {batch_size} samples")
         self._apply_deferred()
         self._draws += 1
         rows = updates * batch_size
-        slots = np.empty((rows, length), np.int64)
-        if self.alpha:
-            strata = (np.arange(rows) + self._rng.random(rows)) / rows
-            slots[:, 0] = self._tree.find(self._rng.permutation(strata))
-            shares = self._tree.get(slots[:, 0]).reshape(updates, batch_size)  # priority ** alpha
-            weights = (shares.min(axis=1, keepdims=True) / shares) ** beta
-            weights = weights.astype(np.float32).ravel()
-        else:
-            slots[:, 0] = self._rng.integers(len(self), size=rows)
-            weights = np.ones(rows, np.float32)
-        mask = np.ones((rows, length), bool)
+        if not self.alpha:
+            return self._rng.integers(len(self), size=rows), np.ones(rows, np.float32)
+        strata = (np.arange(rows) + self._rng.random(rows)) / rows
+        slots = self._tree.find(self._rng.permutation(strata))
+        shares = self._tree.get(slots).reshape(updates, batch_size)  # priority ** alpha
+        weights = (shares.min(axis=1, keepdims=True) / shares) ** beta
+        return slots, weights.astype(np.float32).ravel()
+
+    def _windows(self, first: np.ndarray, length: int) -> tuple[np.ndarray, ...]:
+        """Slots and mask, both [rows, length], and indices. Padding repeats a slot."""
+        if length < 1:
+            raise ValueError(f"cannot draw samples of {length} steps")
+        slots = np.empty((len(first), length), np.int64)
+        slots[:, 0] = first
+        mask = np.ones(slots.shape, bool)
         for step in range(1, length):
             successors = self._successors[slots[:, step - 1]]
             mask[:, step] = successors != _NONE
             slots[:, step] = np.where(mask[:, step], successors, slots[:, step - 1])
         newest = self._added - 1
-        indices = newest - (newest - slots[:, 0]) % self.capacity
-        return slots, mask, weights, indices
+        return slots, mask, newest - (newest - first) % self.capacity
 
     def _draw_batch(
         self,
@@ -448,9 +463,14 @@ class Replay:
         on_device: bool = False,
     ) -> Callable[[], Batch]:
         """Draw now. The function that is returned reads the frames, and may run on any thread."""
-        slots, mask, weights, indices = self._draw(batch_size, n_step, beta, updates)
-        first, last = slots[:, 0], slots[:, -1]
-        fields = {name: self._columns[name][first] for name in ("actions", *self.column_specs)}
+        first, weights = self._draw(batch_size, beta, updates)
+        fields = {}
+        if self.success_share:
+            self._put_in_successes(first.reshape(updates, -1), weights.reshape(updates, -1), gamma)
+            fields["returns"] = self._returns(first, gamma)
+        slots, mask, indices = self._windows(first, n_step)
+        last = slots[:, -1]
+        fields |= {name: self._columns[name][first] for name in ("actions", *self.column_specs)}
         rewards = self._columns["rewards"][slots]
         new_goals: dict[tuple[str, ...], np.ndarray] = {}
         if self.hindsight:
@@ -474,6 +494,35 @@ class Replay:
             return self._batch_type(weights=weights, indices=indices, **fields)
 
         return finish
+
+    def _returns(self, first: np.ndarray, gamma: float) -> np.ndarray:
+        """The discounted return that followed each transition, or -inf while it is unknown."""
+        discounts = _return_discounts(gamma)
+        slots = np.empty((len(discounts), len(first)), np.int32)
+        slots[0] = first
+        # Quicker than `_windows` for so many steps. Past a _NONE it strays, which the mask hides.
+        for earlier, later in pairwise(slots):
+            self._successors.take(earlier, out=later, mode="wrap")
+        mask = np.logical_and.accumulate(slots != _NONE)
+        returns = np.einsum("s,sr->r", discounts, self._columns["rewards"].take(slots) * mask)
+        steps = mask.sum(axis=0)
+        terminated = self._columns["terminated"][slots[steps - 1, np.arange(len(first))]]
+        return np.where(terminated | (gamma**steps <= _RETURN_TAIL), returns, -np.inf)
+
+    def _put_in_successes(self, slots: np.ndarray, weights: np.ndarray, gamma: float) -> None:
+        """Overwrite the first rows of these [updates, batch_size], if any return beats the mean."""
+        updates, count = len(slots), int(self.success_share * slots.shape[1])
+        recent = min(len(self), _SUCCESS_WINDOW)
+        ages = self._rng.integers(recent, size=_SUCCESS_CANDIDATES * updates * count)
+        candidates = (self._added - 1 - ages) % self.capacity
+        returns = self._returns(candidates, gamma).astype(np.float64)
+        is_known = returns > -np.inf
+        if not is_known.any():
+            return
+        gains = np.maximum(returns - returns.mean(where=is_known), 0)
+        if gains.any():
+            slots[:, :count] = self._rng.choice(candidates, (updates, count), p=gains / gains.sum())
+            weights[:, :count] = weights[:, count:].mean(axis=1, keepdims=True)
 
     def _goals_in_hindsight(self, slots: np.ndarray, compute_reward: Any) -> tuple[Any, np.ndarray]:
         """Goals that these windows' episodes went on to reach, and each step's reward for them."""
@@ -504,7 +553,8 @@ class Replay:
     def _draw_sequences(
         self, batch_size: int, length: int, beta: float, updates: int = 1, on_device: bool = False
     ) -> Callable[[], Sequences]:
-        slots, mask, weights, indices = self._draw(batch_size, length, beta, updates)
+        first, weights = self._draw(batch_size, beta, updates)
+        slots, mask, indices = self._windows(first, length)
         fields = {name: self._columns[name][slots] for name in ("actions", *self.column_specs)}
         fields["rewards"] = np.where(mask, self._columns["rewards"][slots], 0)
         fields["terminated"] = self._columns["terminated"][slots[:, -1]]
@@ -602,6 +652,7 @@ class Replay:
     def blank_batch(self, batch_size: int) -> Batch:
         """The shapes and types of a sample. It takes no memory, however large it is."""
         obs = self._blank_obs(batch_size)
+        returns = {"returns": _blank(np.float32, batch_size)} if self.success_share else {}
         return self._batch_type(
             obs=obs,
             next_obs=obs,
@@ -609,6 +660,7 @@ class Replay:
             weights=_blank(np.float32, batch_size),
             indices=_blank(np.int64, batch_size),
             **self._blank_columns(batch_size),
+            **returns,
         )
 
     def blank_sequences(self, batch_size: int, length: int) -> Sequences:
@@ -822,7 +874,8 @@ class Replay:
 
     def _batch_settings(self) -> list[float]:
         settings = self.batch_size, self.updates_per_call, self.n_step, self.gamma, self.sequences
-        return list(map(float, settings))
+        successes = [self.success_share] if self.success_share else []  # older files lack it
+        return list(map(float, [*settings, *successes]))
 
     def _packed_queue(self) -> dict[str, Any]:
         """Whole batches, as their transitions may have been overwritten since the draw."""
@@ -1356,6 +1409,12 @@ def _map(function: Callable[[Any], Any], tree: Any) -> Any:
 @functools.cache  # one class for each set of names, or JAX would compile again
 def _with_columns(base: Any, *names: str) -> Any:
     return namedtuple(base.__name__, (*base._fields, *names)) if names else base
+
+
+@functools.cache
+def _return_discounts(gamma: float) -> np.ndarray:
+    discounts = gamma ** np.arange(_RETURN_REACH)
+    return discounts[discounts > _RETURN_TAIL].astype(np.float32)
 
 
 def _checked(name: str, values: ArrayLike, shape: tuple[int, ...], dtype: Any = None) -> np.ndarray:

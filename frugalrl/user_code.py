@@ -160,7 +160,7 @@ def have_changed(names: list[str]) -> str:
 # The user's modules that a script imports, found without running any of them
 
 # An unedited replay.py is a part of the library, so that an upgrade starts no run anew.
-SHIPPED_REPLAY = "0547a6623ca5f9fa"  # its fingerprint, which a test keeps true
+SHIPPED_REPLAY = "be6cbf5d9e9dc39b"  # its fingerprint, which a test keeps true
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 _MODULE_AND_NAME = re.compile(r"\s*([^\W\d][\w.]*):[\w./-]+\s*")  # as in --env-id module:Name
 

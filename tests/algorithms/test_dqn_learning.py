@@ -49,6 +49,15 @@ def test_learns_where_the_bar_is_with_the_options_that_are_off_by_default():
     assert column(run, "eval/episodic_return")[-1] > 0.9
 
 
+def test_self_imitation_alone_learns_where_the_bar_is(monkeypatch):
+    monkeypatch.setattr(dqn_atari.optax, "huber_loss", jnp.zeros_like)
+    run = train(
+        f"{CATCH} {QUICK} --env-id tiny_envs:GreyScreen-v0 --total-timesteps 400 --loss huber "
+        "--imitation-coef 1 --updates-per-call 2 --eval-episodes 50"
+    )
+    assert column(run, "eval/episodic_return")[-1] > 0.9  # chance scores 0.5
+
+
 @pytest.mark.parametrize(("num_envs", "per_call"), [(1, 1), (3, 3), (8, 1)])
 def test_schedules_count_steps_whatever_the_number_of_environments(num_envs, per_call, monkeypatch):
     moves, update_target = [], dqn_atari.update_target

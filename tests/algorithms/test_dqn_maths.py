@@ -1,6 +1,7 @@
 """The script's own functions against values worked out by hand."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -77,6 +78,24 @@ def test_first_update_moves_only_the_values_acted_on(norm, shrink):
     assert kernel(state.opt_state[1][0].mu) == pytest.approx(0.1 * gradient)
     assert kernel(state.model.params) == pytest.approx(np.array([[1.1, 1.9], [5, 3]]), abs=1e-5)
     assert kernel(state.target_params).tolist() == [[0, 0], [4, 8]]
+
+
+@pytest.mark.parametrize("unit", [1, 10])
+def test_self_imitation_and_its_gradient_by_hand(unit):
+    args = parse(f"{TABLE} --imitation-temperature 0.5 --imitation-vf-coef 0.1")
+    # The policy is 1/4, 3/4 and 0. The returns beat both Q-values, only the taken one, or neither.
+    best = 1 + 0.5 * np.log(3)
+    all_q = jnp.tile(jnp.array([1, best, -jnp.inf]), (4, 1))
+    returns = unit * np.array([best + 2, 1.5, 0.5, -np.inf])
+    batch = SimpleNamespace(actions=np.zeros(4, int), returns=returns)
+
+    def losses(all_q):
+        return dqn.imitation_losses(args, SimpleNamespace(reward_unit=unit), unit * all_q, batch)
+
+    first = 2 * 0.5 * np.log(4) + 0.1 * (best + 1) ** 2 / 2
+    assert losses(all_q).tolist() == pytest.approx([first, 0.1 * 0.5**2 / 2, 0, 0], rel=1e-5)
+    gradient = [[-2 * 0.75 - 0.1 * (best + 1), 2 * 0.75, 0], [-0.05, 0, 0], [0, 0, 0], [0, 0, 0]]
+    assert jax.grad(lambda q: losses(q).sum())(all_q) == pytest.approx(np.array(gradient), rel=1e-5)
 
 
 def test_two_updates_in_a_call_are_those_of_two_calls():

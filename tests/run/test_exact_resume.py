@@ -46,7 +46,11 @@ OFF_POLICY = "--hidden-sizes 8 --num-envs 4 --batch-size 8 --learning-starts 64 
 FOUR_WALKS = f"{WALK} --num-envs 4 --eval-episodes 0"
 CASES = {
     "dqn": (dqn, f"{CATCH} --frame-stack 3 --num-envs 3 --buffer-size 300 --prioritized-replay"),
-    "dqn on Atari": (dqn, f"{STICKY} --learning-starts 64 --buffer-size 300 --prioritized-replay"),
+    "dqn on Atari": (
+        dqn,
+        f"{STICKY} --learning-starts 64 --buffer-size 300 --prioritized-replay "
+        "--imitation-coef 1 --gamma 0.9",
+    ),
     "a3c": (
         a3c,
         f"{STICKY} --num-workers 1 --self-imitation --imitation-batch-size 4 --trail-length 40",
