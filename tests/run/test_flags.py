@@ -96,7 +96,7 @@ def test_the_help_has_each_flag_once_and_opens_with_those_of_cleanrl(capsys):
     first_group = text.split("\n\n")[2]
     assert all(f" --{name} " in first_group for name in ("learning-rate", "gamma", "buffer-size"))
     assert "--conv-channels" not in first_group
-    assert "(default: 0.97)" in first_group
+    assert "(default: 0.98)" in first_group
     assert text.index("\nLogging:") < text.index("--track") < text.index("\nSeveral machines:")
 
 
