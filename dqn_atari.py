@@ -146,6 +146,8 @@ class Args(frugalrl.OffPolicyArgs):
     """standardise each pixel by its mean and standard deviation in the warm-up"""
     dim_still_pixels: bool = False
     """let those statistics follow the game, and dim pixels that seldom change, such as a score's"""
+    max_shift: Annotated[int, frugalrl.Range(0, 100, "from 0 to 100")] = 0
+    """augmentation: in updates, shift half of the images at random by up to this many pixels"""
 
     on_atari: ClassVar[dict[str, Any]] = dict(  # the defaults that differ there
         total_timesteps=10_000_000,
@@ -225,6 +227,7 @@ PRESETS: dict[str, dict[str, Any]] = {
             gamma=0.98,
             imitation_coef=1.3,
             dim_still_pixels=True,
+            max_shift=1,
             exploration_steps=SHORT_EXPLORATION,
         ),
     ),
@@ -247,6 +250,21 @@ def padding(args: Args, x: jax.Array, kernel: int, stride: int) -> str:
     sides = np.array(x.shape[1:3])
     loses_rows = args.pad_pictures and any((sides - kernel) % stride)
     return "SAME" if loses_rows or min(sides) < 2 * kernel else "VALID"
+
+
+def shift_at_random(key: jax.Array, images: jax.Array, max_shift: int) -> jax.Array:
+    """Half of the images stay in place, or else the network would seldom see what it acts on."""
+    corner_key, stay_key = jax.random.split(key)
+    margins = (max_shift, max_shift)
+    padded = jnp.pad(images, ((0, 0), margins, margins, (0, 0)))  # 0 is a standardised pixel's mean
+    corners = jax.random.randint(corner_key, (len(images), 2), 0, 2 * max_shift + 1)
+    stays = jax.random.bernoulli(stay_key, 0.5, (len(images), 1))
+    corners = jnp.where(stays, max_shift, corners)
+
+    def crop(image: jax.Array, corner: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_slice(image, (*corner, 0), images.shape[1:])
+
+    return jax.vmap(crop)(padded, corners)
 
 
 class QNetwork(nn.Module):
@@ -325,9 +343,13 @@ class Model(struct.PyTreeNode):
         x = (to_float(image) - mean) * scale
         return jnp.clip(x, -5, 5) if self.network.args.normalize_pixels else x
 
-    def inputs(self, obs: Any) -> frugalrl.Inputs:
+    def inputs(self, obs: Any, shift_key: jax.Array | None = None) -> frugalrl.Inputs:
         obs = self.layout.map_pictures(self.standardize, obs, self.pixel_mean, self.pixel_scale)
         inputs = self.layout.inputs(obs)
+        if shift_key is not None:
+            max_shift = self.network.args.max_shift
+            pictures = [shift_at_random(shift_key, x, max_shift) for x in inputs.pictures]
+            inputs = inputs._replace(pictures=pictures)
         if self.obs_moments is None:
             return inputs
         return inputs._replace(vector=self.obs_moments.standardize(inputs.vector))
@@ -338,9 +360,9 @@ class Model(struct.PyTreeNode):
         scale = self.reward_scale
         return 1.0 if scale is None else jnp.where(scale > 0, scale, 1)
 
-    def q_values(self, obs: Any) -> jax.Array:
+    def q_values(self, obs: Any, shift_key: jax.Array | None = None) -> jax.Array:
         """In the units of the task's rewards. No maximum is an illegal action's."""
-        q = jnp.asarray(self.network.apply(self.params, self.inputs(obs)))
+        q = jnp.asarray(self.network.apply(self.params, self.inputs(obs, shift_key)))
         return jnp.where(self.layout.mask(obs), self.reward_unit * q, -jnp.inf)
 
 
@@ -348,6 +370,7 @@ class State(struct.PyTreeNode):
     model: Model
     target_params: Any
     opt_state: optax.OptState
+    shift_key: jax.Array | None = None  # without --max-shift
 
 
 def to_float(obs: Any) -> Any:
@@ -378,7 +401,12 @@ def init_state(args: Args, spec: Spec) -> State:
         obs_moments=RunningMeanStd.empty(inputs.vector.shape[1:]) if args.normalize_obs else None,
         reward_scale=jnp.zeros(()) if args.normalize_rewards else None,
     )
-    return State(model=model, target_params=params, opt_state=make_optimizer(args).init(params))
+    return State(
+        model=model,
+        target_params=params,
+        opt_state=make_optimizer(args).init(params),
+        shift_key=jax.random.fold_in(jax.random.key(args.seed), 3) if args.max_shift else None,
+    )
 
 
 def pixel_statistics(args: Args, replay: Replay, leaf: int) -> tuple[jax.Array, jax.Array]:
@@ -471,7 +499,8 @@ def imitation_losses(args: Args, model: Model, all_q: jax.Array, batch: Any) -> 
 def td_loss(params: Any, args: Args, state: State, batch: Batch) -> tuple[jax.Array, Any]:
     """The loss, with the Q-values of the actions taken and their scaled errors."""
     targets = td_targets(args, state, batch)
-    all_q = state.model.replace(params=params).q_values(batch.obs)  # [batch, actions]
+    model = state.model.replace(params=params)
+    all_q = model.q_values(batch.obs, state.shift_key)  # [batch, actions]
     q = all_q[jnp.arange(len(targets)), batch.actions]
     errors = (q - targets) / state.model.reward_unit
     losses = optax.huber_loss(errors) if args.loss == "huber" else errors**2
@@ -484,6 +513,8 @@ def td_loss(params: Any, args: Args, state: State, batch: Batch) -> tuple[jax.Ar
 def update(args: Args, state: State, batch: Batch) -> tuple[State, jax.Array, dict[str, jax.Array]]:
     """Returns the new state, each |TD error|, and metrics."""
     state = state.replace(model=update_statistics(state.model, batch.obs, batch.rewards))
+    if state.shift_key is not None:
+        state = state.replace(shift_key=jax.random.split(state.shift_key)[0])
     params = state.model.params
     loss_and_grads = jax.value_and_grad(td_loss, has_aux=True)
     (loss, (q, errors)), grads = loss_and_grads(params, args, state, batch)

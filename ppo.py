@@ -70,6 +70,8 @@ class Args(frugalrl.AlgorithmArgs):
     """the last steps of each environment that are kept to imitate"""
     imitation_batch_size: frugalrl.Size = 128
     """kept steps that join each minibatch"""
+    max_shift: Annotated[int, frugalrl.Range(0, 100, "from 0 to 100")] = 0
+    """augmentation: shift half of the imitated images at random by up to this many pixels"""
 
     # Network
     conv_channels: tuple[frugalrl.Size, ...] = (32, 64, 64)
@@ -175,11 +177,11 @@ PRESETS: dict[str, dict[str, Any]] = {
             update_epochs=3,
             gamma=0.98,
             gae_lambda=0.95,
-            learning_rate=6e-4,
+            learning_rate=1e-3,
             imitation_coef=8.0,
-            ent_coef=0.1,  # large, because imitation makes a policy sure of itself
+            max_shift=1,
+            ent_coef=0.06,  # large, because imitation makes a policy sure of itself
             anneal_entropy=True,  # or else random actions lose a few points to the end
-            anneal_lr=False,
         ),
     ),
     "gpu": dict(num_envs=128, num_steps=32, num_minibatches=4, update_epochs=4),
@@ -207,6 +209,21 @@ def conv(x: jax.Array, channels: int, kernel: int, stride: int) -> jax.Array:
     edges = padding(x, kernel, stride)
     init = nn.initializers.orthogonal(2**0.5)
     return nn.relu(frugalrl.Conv(channels, (kernel, kernel), stride, edges, kernel_init=init)(x))
+
+
+def shift_at_random(key: jax.Array, images: jax.Array, max_shift: int) -> jax.Array:
+    """Half of the images stay in place, or else the network would seldom see what it acts on."""
+    corner_key, stay_key = jax.random.split(key)
+    margins = (max_shift, max_shift)
+    padded = jnp.pad(images, ((0, 0), margins, margins, (0, 0)))  # 0 is a standardised pixel's mean
+    corners = jax.random.randint(corner_key, (len(images), 2), 0, 2 * max_shift + 1)
+    stays = jax.random.bernoulli(stay_key, 0.5, (len(images), 1))
+    corners = jnp.where(stays, max_shift, corners)
+
+    def crop(image: jax.Array, corner: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_slice(image, (*corner, 0), images.shape[1:])
+
+    return jax.vmap(crop)(padded, corners)
 
 
 class Memory(nn.Module):
@@ -343,18 +360,22 @@ class Model(struct.PyTreeNode):
     pixels: PixelStatistics
     obs_moments: RunningMeanStd | None  # of the observations' vectors
 
-    def inputs(self, obs: Any) -> frugalrl.Inputs:
+    def inputs(self, obs: Any, shift_key: jax.Array | None = None) -> frugalrl.Inputs:
         if self.network.args.normalize_pixels:
             obs = self.layout.map_pictures(standardize, obs, self.pixels.mean, self.pixels.var)
         inputs = self.layout.inputs(obs)
+        if shift_key is not None:
+            max_shift = self.network.args.max_shift
+            pictures = [shift_at_random(shift_key, x, max_shift) for x in inputs.pictures]
+            inputs = inputs._replace(pictures=pictures)
         if self.obs_moments is None:
             return inputs
         return inputs._replace(vector=self.obs_moments.standardize(inputs.vector))
 
-    def outputs(self, obs: Any, carry: Any, starts: Any) -> tuple[Any, Any, Any]:
+    def outputs(self, obs: Any, carry: Any, starts: Any, shift_key: Any = None) -> tuple[Any, ...]:
         """Log-probabilities as [rows, choices, options], values, and the new carry."""
         args, layout = self.network.args, self.layout
-        outputs = self.network.apply(self.params, self.inputs(obs), carry, starts)
+        outputs = self.network.apply(self.params, self.inputs(obs, shift_key), carry, starts)
         logits, values, carry = map(jnp.asarray, outputs)
 
         # The logits are flat. Give each choice a row of options, and pad the short ones.
@@ -535,11 +556,12 @@ def ppo_loss(params: Any, args: Args, model: Model, samples: Samples, progress: 
     }
 
 
-def imitation_loss(params: Any, args: Args, model: Model, samples: Samples) -> jax.Array:
+def imitation_loss(params: Any, args: Args, model: Model, samples: Samples, key: Any) -> jax.Array:
     """Self-imitation (Oh et al. 2018). PPO alone takes one small step from a rare success."""
     steps = samples.steps
     model = model.replace(params=params)
-    log_probs, values, _ = model.outputs(steps.obs, steps.carry, steps.starts)
+    shift_key = key if args.max_shift else None
+    log_probs, values, _ = model.outputs(steps.obs, steps.carry, steps.starts, shift_key)
     gains = jnp.maximum(samples.returns - values, 0)
     gains *= samples.advantages > 0  # others are drawn only if no step beat its value
     policy_loss = -jnp.mean(log_prob_of(steps.actions, log_probs) * jax.lax.stop_gradient(gains))
@@ -573,7 +595,9 @@ def update(args: Args, state: State, rollout: Transition, progress: float) -> tu
             key, draw_key = jax.random.split(state.key)
             state = state.replace(key=key)
             imitated = draw_to_imitate(args, past, draw_key)
-            loss, more = jax.value_and_grad(imitation_loss)(model.params, args, model, imitated)
+            shift_key = jax.random.fold_in(draw_key, 1)
+            loss_and_grads = jax.value_and_grad(imitation_loss)
+            loss, more = loss_and_grads(model.params, args, model, imitated, shift_key)
             grads = jax.tree.map(jnp.add, grads, more)
             metrics["losses/imitation_loss"] = loss
         frugalrl.log_norms("actor_critic", model.params, grads)

@@ -118,7 +118,7 @@ def test_self_imitation_counts_only_returns_above_the_value():
     """The value is 1. The second return is below it, and the third did not beat its own value."""
     args, model = with_outputs([0, LOG_3], "--imitation-coef 2 --imitation-vf-coef 0.1", value=1.0)
     samples = samples_of([[1, 1]] * 3, [[0], [1], [1]], [1] * 3, [1, 1, 0], [4, 0, 5])
-    loss, grads = jax.value_and_grad(ppo.imitation_loss)(model.params, args, model, samples)
+    loss, grads = jax.value_and_grad(ppo.imitation_loss)(model.params, args, model, samples, None)
     assert loss == pytest.approx(2 * (3 * 2 * LOG_2 + 0.1 * 3**2 / 2) / 3)
     np.testing.assert_allclose(grads["params"]["Dense_0"]["bias"], [-1.5, 1.5], 1e-6)
     np.testing.assert_allclose(grads["params"]["Dense_1"]["bias"], [-0.2], 1e-6)
