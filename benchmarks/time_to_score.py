@@ -2,10 +2,13 @@
 
 python -m venv .venv-peers
 .venv-peers/bin/pip install sb3-contrib sbx-rl "gymnasium[mujoco,box2d]" ale-py \\
-    opencv-python-headless "rltools[mkl]" rejax gymnax==0.0.9 six rl_games envpool
+    opencv-python-headless "rltools[mkl]" rejax gymnax==0.0.9 six rl_games "torch<2.16" envpool
 python benchmarks/time_to_score.py --peers-python .venv-peers/bin/python
 
-The first two have RL Zoo's settings, and the others their makers'. RLtools needs a C++ compiler.
+The first two have RL Zoo's settings, and the others their makers'. RLtools needs a C++ compiler,
+and rl_games needs `torch.jit.script`, which PyTorch 2.16 lacks. If you install with uv, give it
+--compile-bytecode, so that the peers' imports are not slowed.
+
 The score is the mean of the last 20 training episodes. Every run starts with no compiled code, or
 with --warm after 40 s of the same command. On the first seed all of a task's peers race, and the
 one that wins or gets furthest runs the others. Finished runs are kept under --out, so a
