@@ -148,6 +148,8 @@ class Args(frugalrl.OffPolicyArgs):
     """let those statistics follow the game, and dim pixels that seldom change, such as a score's"""
     max_shift: Annotated[int, frugalrl.Range(0, 100, "from 0 to 100")] = 0
     """augmentation: in updates, shift half of the images at random by up to this many pixels"""
+    shift_steps: frugalrl.Size = 10**9
+    """steps after the warm-up for which those shifts last"""
 
     on_atari: ClassVar[dict[str, Any]] = dict(  # the defaults that differ there
         total_timesteps=10_000_000,
@@ -228,6 +230,7 @@ PRESETS: dict[str, dict[str, Any]] = {
             imitation_coef=1.3,
             dim_still_pixels=True,
             max_shift=1,
+            shift_steps=40_000,
             exploration_steps=SHORT_EXPLORATION,
         ),
     ),
@@ -265,6 +268,19 @@ def shift_at_random(key: jax.Array, images: jax.Array, max_shift: int) -> jax.Ar
         return jax.lax.dynamic_slice(image, (*corner, 0), images.shape[1:])
 
     return jax.vmap(crop)(padded, corners)
+
+
+class Shift(struct.PyTreeNode):
+    """Shifts speed up the first steps. Later they blur the positions that good play needs."""
+
+    key: jax.Array
+    steps_left: jax.Array
+
+    def apply(self, images: jax.Array, max_shift: int) -> jax.Array:
+        return jnp.where(self.steps_left > 0, shift_at_random(self.key, images, max_shift), images)
+
+    def after(self, steps: int) -> "Shift":
+        return Shift(jax.random.split(self.key)[0], jnp.maximum(self.steps_left - steps, 0))
 
 
 class QNetwork(nn.Module):
@@ -343,12 +359,11 @@ class Model(struct.PyTreeNode):
         x = (to_float(image) - mean) * scale
         return jnp.clip(x, -5, 5) if self.network.args.normalize_pixels else x
 
-    def inputs(self, obs: Any, shift_key: jax.Array | None = None) -> frugalrl.Inputs:
+    def inputs(self, obs: Any, shift: Shift | None = None) -> frugalrl.Inputs:
         obs = self.layout.map_pictures(self.standardize, obs, self.pixel_mean, self.pixel_scale)
         inputs = self.layout.inputs(obs)
-        if shift_key is not None:
-            max_shift = self.network.args.max_shift
-            pictures = [shift_at_random(shift_key, x, max_shift) for x in inputs.pictures]
+        if shift is not None:
+            pictures = [shift.apply(x, self.network.args.max_shift) for x in inputs.pictures]
             inputs = inputs._replace(pictures=pictures)
         if self.obs_moments is None:
             return inputs
@@ -360,9 +375,9 @@ class Model(struct.PyTreeNode):
         scale = self.reward_scale
         return 1.0 if scale is None else jnp.where(scale > 0, scale, 1)
 
-    def q_values(self, obs: Any, shift_key: jax.Array | None = None) -> jax.Array:
+    def q_values(self, obs: Any, shift: Shift | None = None) -> jax.Array:
         """In the units of the task's rewards. No maximum is an illegal action's."""
-        q = jnp.asarray(self.network.apply(self.params, self.inputs(obs, shift_key)))
+        q = jnp.asarray(self.network.apply(self.params, self.inputs(obs, shift)))
         return jnp.where(self.layout.mask(obs), self.reward_unit * q, -jnp.inf)
 
 
@@ -370,7 +385,7 @@ class State(struct.PyTreeNode):
     model: Model
     target_params: Any
     opt_state: optax.OptState
-    shift_key: jax.Array | None = None  # without --max-shift
+    shift: Shift | None = None  # without --max-shift
 
 
 def to_float(obs: Any) -> Any:
@@ -401,11 +416,12 @@ def init_state(args: Args, spec: Spec) -> State:
         obs_moments=RunningMeanStd.empty(inputs.vector.shape[1:]) if args.normalize_obs else None,
         reward_scale=jnp.zeros(()) if args.normalize_rewards else None,
     )
+    shift = Shift(jax.random.fold_in(jax.random.key(args.seed), 3), jnp.int32(args.shift_steps))
     return State(
         model=model,
         target_params=params,
         opt_state=make_optimizer(args).init(params),
-        shift_key=jax.random.fold_in(jax.random.key(args.seed), 3) if args.max_shift else None,
+        shift=shift if args.max_shift else None,
     )
 
 
@@ -500,7 +516,7 @@ def td_loss(params: Any, args: Args, state: State, batch: Batch) -> tuple[jax.Ar
     """The loss, with the Q-values of the actions taken and their scaled errors."""
     targets = td_targets(args, state, batch)
     model = state.model.replace(params=params)
-    all_q = model.q_values(batch.obs, state.shift_key)  # [batch, actions]
+    all_q = model.q_values(batch.obs, state.shift)  # [batch, actions]
     q = all_q[jnp.arange(len(targets)), batch.actions]
     errors = (q - targets) / state.model.reward_unit
     losses = optax.huber_loss(errors) if args.loss == "huber" else errors**2
@@ -513,8 +529,6 @@ def td_loss(params: Any, args: Args, state: State, batch: Batch) -> tuple[jax.Ar
 def update(args: Args, state: State, batch: Batch) -> tuple[State, jax.Array, dict[str, jax.Array]]:
     """Returns the new state, each |TD error|, and metrics."""
     state = state.replace(model=update_statistics(state.model, batch.obs, batch.rewards))
-    if state.shift_key is not None:
-        state = state.replace(shift_key=jax.random.split(state.shift_key)[0])
     params = state.model.params
     loss_and_grads = jax.value_and_grad(td_loss, has_aux=True)
     (loss, (q, errors)), grads = loss_and_grads(params, args, state, batch)
@@ -523,6 +537,8 @@ def update(args: Args, state: State, batch: Batch) -> tuple[State, jax.Array, di
     model = state.model.replace(params=optax.apply_updates(params, updates))
     if args.normalize_pixels and args.dim_still_pixels:
         model = dim_still_pixels(args, model, batch)
+    if state.shift is not None:
+        state = state.replace(shift=state.shift.after(args.train_frequency))
     metrics = {
         "losses/td_loss": loss,
         "losses/q_values": q.mean(),

@@ -36,8 +36,9 @@ def test_half_of_the_images_are_shifted_to_any_offset_with_zeros_at_the_edges(sc
     assert np.array_equal(shifted[..., 0], shifted[..., 1])  # a stack's frames move together
 
 
-def test_dqn_shifts_anew_in_each_update_but_not_for_targets_or_acting():
-    args = parse(f"{LINEAR} --no-dueling --no-normalize-rewards --max-shift 1 --learning-rate 1e-9")
+def test_dqn_shifts_anew_in_each_early_update_but_not_for_targets_or_acting():
+    shifts = "--max-shift 1 --shift-steps 16 --train-frequency 8"  # two updates
+    args = parse(f"{LINEAR} --no-dueling --no-normalize-rewards --learning-rate 1e-9 {shifts}")
     state = dqn.init_state(args, spec_of(DOTS))
     params = {"params": {"Dense_0": dense([[1, 0], [2, 0], [4, 0]])}}
     state = state.replace(model=state.model.replace(params=params), target_params=params)
@@ -46,10 +47,12 @@ def test_dqn_shifts_anew_in_each_update_but_not_for_targets_or_acting():
     ones = np.ones(ROWS, np.float32)
     batch = Batch(DOTS, np.zeros(ROWS, int), 8 * ones, ones, DOTS, ones, np.arange(ROWS))
     state, first, _ = dqn.update(args, state, batch)
-    _, second, _ = dqn.update(args, state, batch)
+    state, second, _ = dqn.update(args, state, batch)
+    _, third, _ = dqn.update(args, state, batch)
     # The target is 8 + 2. The dot is worth 1, 2 or 4, and 0 once it has left the picture.
     assert set(first.round().tolist()) == set(second.round().tolist()) == {6, 8, 9, 10}
     assert np.mean(first.round() != second.round()) > 0.3
+    assert set(third.round().tolist()) == {8}
 
 
 @pytest.mark.parametrize(
