@@ -51,6 +51,12 @@ def test_every_recipe_has_a_test():
     assert len(RECIPES) == len([name for name in globals() if name.startswith("test_recipe_")])
 
 
+@pytest.mark.parametrize("title", RECIPES)
+def test_the_edits_fit_todays_script(title):
+    """This is quick, so it also guards the recipes whose runs are left out as slow."""
+    assert commands_of(title)
+
+
 def test_recipe_stop_at_a_score(capsys):
     [command] = commands_of("Stop at a score")
     run = with_a_stop(7000, *command)
