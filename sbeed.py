@@ -344,7 +344,8 @@ def sbeed_loss(
 @frugalrl.jit_update
 def update(args: Args, state: State, batch: Sequences, progress: float) -> tuple[State, Any]:
     """`progress` goes from 0 to 1 over the run."""
-    state = state.replace(model=update_statistics(state.model, obs_at(batch, 0), batch.rewards))
+    rewards = batch.rewards / jnp.sqrt(batch.mask.mean())  # so the padding's zeros do not count
+    state = state.replace(model=update_statistics(state.model, obs_at(batch, 0), rewards))
     batch = batch._replace(rewards=batch.rewards / state.model.reward_unit)
 
     params = state.model.params, state.value_params, state.dual_params

@@ -40,6 +40,12 @@ def reading_raw(model):
     return model.replace(obs_moments=sbeed.RunningMeanStd(jnp.zeros(1), jnp.ones(1), jnp.ones(())))
 
 
+def test_the_rewards_scale_leaves_out_the_padding():
+    args = sbeed.Args(hidden_sizes=(), n_step=2, batch_size=3, updates_per_call=1)
+    state, _ = sbeed.update(args, sbeed.init_state(args, DISCRETE), BATCH, 0.0)
+    assert state.model.reward_scale == pytest.approx(math.sqrt((1 + 4 + 9 + 1) / 4))
+
+
 def test_the_loss_by_hand():
     flags = dict(gamma=0.5, entropy_lambda=2.0, eta=0.25, n_step=2, value_scale=10.0)
     args = sbeed.Args(hidden_sizes=(), **flags)
@@ -163,7 +169,6 @@ def test_eta_1_finds_the_soft_optimal_values_and_eta_0_is_biased():
     assert np.ptp(values) < 0.75 * np.ptp(exact)
 
 
-@pytest.mark.slow
 def test_learns_to_aim_within_uneven_bounds_and_plays_again(capsys):
     more = "--total-timesteps 8000 --value-scale 1 --policy-lr 0.01 --entropy-lambda 0.1"
     run = train(f"--env-id tiny_envs:Aim-v0 {SMALL} {more}", script=sbeed)
