@@ -202,7 +202,10 @@ def assert_the_statistics_are_frozen_and_exported(run, script):
 
 @each(dqn, slow=[ppo, a3c, rainbow, sbeed])
 def test_takes_a_gamble_that_is_worth_more_than_the_sure_prize(script):
-    returns = column(train(flags_for(script, "Gamble"), script=script), "charts/episodic_return")
+    flags = flags_for(script, "Gamble")
+    if script is rainbow:  # a rare prize needs the default quantiles, and the steps to fit them
+        flags = "--env-id user_envs:Gamble --total-timesteps 25000"
+    returns = column(train(flags, script=script), "charts/episodic_return")
     assert np.mean(np.not_equal(returns[-400:], 20)) > 0.9
 
 
